@@ -1,0 +1,117 @@
+//! The datagrams that one turn of a loop sends. Protocols write into it; a backend empties it.
+
+use std::net::SocketAddr;
+use std::ops::Range;
+
+/// The most segments that every kernel with UDP segmentation takes in one send.
+const MAX_TRAIN_SEGMENTS: usize = 64;
+/// The largest UDP payload over IPv4, which bounds a whole train too.
+const MAX_TRAIN_BYTES: usize = 65_507;
+
+/// One of a shard's UDP sockets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SocketId(pub u16);
+
+/// Datagrams for one address that leave in one send. All but the last are `segment_size` long.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Train {
+    /// The socket that sends them.
+    pub socket: SocketId,
+    /// Where they go.
+    pub to: SocketAddr,
+    /// The length of each datagram; the last may be shorter.
+    pub segment_size: usize,
+    /// Where they lie in [`Outbox::bytes`].
+    pub range: Range<usize>,
+}
+
+impl Train {
+    fn takes(&self, socket: SocketId, to: SocketAddr, len: usize) -> bool {
+        let held = self.range.len();
+        self.socket == socket
+            && self.to == to
+            && len <= self.segment_size
+            && held.is_multiple_of(self.segment_size)
+            && held < MAX_TRAIN_SEGMENTS * self.segment_size
+            && held + len <= MAX_TRAIN_BYTES
+    }
+}
+
+/// A fixed buffer in which datagrams are built in place and joined into trains.
+///
+/// Write a datagram into [`Outbox::reserve`], then [`Outbox::commit`] it.
+pub struct Outbox {
+    bytes: Box<[u8]>,
+    used: usize,
+    trains: Vec<Train>,
+    max_trains: usize,
+}
+
+impl Outbox {
+    /// An outbox that holds `bytes` in at most `max_trains` sends, and never allocates again.
+    pub fn new(bytes: usize, max_trains: usize) -> Self {
+        let trains = Vec::with_capacity(max_trains);
+        Self { bytes: vec![0; bytes].into(), used: 0, trains, max_trains }
+    }
+
+    /// Whether a datagram of `len` bytes still fits.
+    #[inline]
+    pub fn has_room(&self, len: usize) -> bool {
+        self.trains.len() < self.max_trains && self.used + len <= self.bytes.len()
+    }
+
+    /// Room for a datagram of up to `len` bytes, holding stale data, or `None` when full.
+    #[inline]
+    pub fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
+        self.has_room(len).then(|| &mut self.bytes[self.used..self.used + len])
+    }
+
+    /// Queues the first `len` bytes of the last reservation, which must not be none of it.
+    #[inline]
+    pub fn commit(&mut self, socket: SocketId, to: SocketAddr, len: usize) {
+        debug_assert!(len > 0 && self.has_room(len));
+        let range = self.used..self.used + len;
+        self.used = range.end;
+        match self.trains.last_mut() {
+            Some(train) if train.takes(socket, to, len) => train.range.end = range.end,
+            _ => self.trains.push(Train { socket, to, segment_size: len, range }),
+        }
+    }
+
+    /// Queues a copy of `datagram`. Returns false, and queues nothing, when full.
+    pub fn push(&mut self, socket: SocketId, to: SocketAddr, datagram: &[u8]) -> bool {
+        let Some(room) = self.reserve(datagram.len()) else { return false };
+        room.copy_from_slice(datagram);
+        self.commit(socket, to, datagram.len());
+        true
+    }
+
+    /// The queued trains, in the order they were written.
+    pub fn trains(&self) -> &[Train] {
+        &self.trains
+    }
+
+    /// The bytes that [`Train::range`] refers to.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.used]
+    }
+
+    /// Each queued datagram with its train.
+    pub fn datagrams(&self) -> impl Iterator<Item = (&Train, &[u8])> {
+        self.trains.iter().flat_map(|train| {
+            let datagrams = self.bytes[train.range.clone()].chunks(train.segment_size);
+            datagrams.map(move |datagram| (train, datagram))
+        })
+    }
+
+    /// Whether nothing is queued.
+    pub fn is_empty(&self) -> bool {
+        self.trains.is_empty()
+    }
+
+    /// Forgets what was queued.
+    pub fn clear(&mut self) {
+        self.used = 0;
+        self.trains.clear();
+    }
+}
