@@ -1,0 +1,164 @@
+//! What a lane counts.
+
+use crate::counters::{Count, Counters, counters};
+
+counters! {
+    /// Traffic on links.
+    pub struct LinkCounters as "link" {
+        /// Packets sent on links.
+        sent_packets,
+        /// Bytes sent on links.
+        sent_bytes,
+        /// Authentic packets received on links.
+        received_packets,
+        /// Bytes of authentic packets received on links.
+        received_bytes,
+        /// Bytes sent that are neither message frames nor the headers and tags of packets that hold such frames.
+        control_bytes,
+        /// Packets declared lost.
+        lost_packets,
+        /// Links dialled.
+        dials,
+        /// Handshakes completed.
+        handshakes,
+        /// Cookies demanded from diallers under load.
+        cookies,
+        /// Moves of a link between UDP and TCP.
+        bearer_changes,
+        /// Times that full-sized packets vanished and a link fell back to small ones.
+        black_holes,
+    }
+}
+
+counters! {
+    /// Input that a link dropped.
+    pub struct LinkDrops as "link_drops" by "reason" {
+        /// Cut short, or not laid out as any packet or frame.
+        malformed,
+        /// For a link that does not exist.
+        unknown_link,
+        /// Failed authentication.
+        forged,
+        /// Seen before, or too old to judge.
+        replayed,
+        /// A handshake under a key that this node does not hold.
+        unknown_key,
+        /// A handshake with another version, cluster, lane count or filter.
+        mismatch,
+        /// A handshake answered by another node than was dialled.
+        wrong_identity,
+        /// A handshake with a banned peer, or off loopback without a key.
+        forbidden,
+        /// A handshake or connection beyond the limits.
+        overloaded,
+        /// A frame or message of a kind that this version does not know.
+        unknown_frame,
+        /// An event that nobody collected.
+        event_overflow,
+    }
+}
+
+counters! {
+    /// Neighbours and gateways that went down.
+    pub struct Downs as "neighbor_downs" by "reason" {
+        /// It stopped answering.
+        failed,
+        /// One side made room.
+        evicted,
+        /// One side shut down.
+        left,
+        /// A newer link took over.
+        replaced,
+        /// An operator banned it.
+        banned,
+        /// Its key was removed.
+        key_removed,
+    }
+}
+
+counters! {
+    /// Messages and the work of spreading them.
+    pub struct BroadcastCounters as "gossip" {
+        /// Messages published on this node.
+        published_messages,
+        /// Messages published while the lane had no neighbour.
+        published_alone_messages,
+        /// Times that a publisher was held back.
+        publish_stalls,
+        /// Copies of messages received from peers, repeats included.
+        received_messages,
+        /// Copies of messages received through gateways.
+        imported_messages,
+        /// Copies of messages sent to peers.
+        forwarded_messages,
+        /// Messages from other nodes handed on for delivery, with those that a filter or hook left out.
+        delivered_messages,
+        /// Gap notices.
+        gaps,
+        /// Messages in gaps of known size.
+        missed_messages,
+        /// Frames sent again after loss or on request.
+        repaired_frames,
+        /// Times that this node took a stream from another neighbour.
+        grafts,
+        /// Requests for missing frames.
+        repair_requests,
+        /// Slow-down hints sent or passed on.
+        slowdown_hints,
+        /// Times that a slow neighbour was skipped ahead.
+        left_behind,
+        /// Messages that a gateway's filter left out.
+        filtered_messages,
+    }
+}
+
+counters! {
+    /// Frames and requests that broadcast dropped.
+    pub struct BroadcastDrops as "gossip_drops" by "reason" {
+        /// A frame that was already held.
+        duplicate,
+        /// A frame older than the retention time, or than what its stream can still judge.
+        too_old,
+        /// A flooded frame that has made all its hops, and goes no further.
+        ttl,
+        /// A frame or message that is not laid out as it must be.
+        malformed,
+        /// A frame of a stream that has not been introduced yet.
+        unknown_stream,
+        /// A new stream when the table is full.
+        table_full,
+        /// A flooded frame that left retention before a link or a subscriber took it.
+        shed,
+        /// A repair request beyond the peer's budget.
+        over_budget,
+        /// A frame that found the validation hook's queue full.
+        hook_backlog,
+        /// A message that the validation hook refused.
+        refused,
+    }
+}
+
+/// All the counters of one lane.
+#[derive(Clone, Debug, Default)]
+pub struct LaneCounters {
+    /// Traffic on links.
+    pub link: LinkCounters,
+    /// Input that links dropped.
+    pub link_drops: LinkDrops,
+    /// Neighbours that went down.
+    pub downs: Downs,
+    /// Messages.
+    pub broadcast: BroadcastCounters,
+    /// What broadcast dropped.
+    pub broadcast_drops: BroadcastDrops,
+}
+
+impl Counters for LaneCounters {
+    fn read_into(&self, counts: &mut Vec<Count>) {
+        self.link.read_into(counts);
+        self.link_drops.read_into(counts);
+        self.downs.read_into(counts);
+        self.broadcast.read_into(counts);
+        self.broadcast_drops.read_into(counts);
+    }
+}
