@@ -1,0 +1,68 @@
+//! The lock-free step of the table: a small ring of words that is overwritten strictly in turn.
+//!
+//! The low bit of each word flips whenever the word is overwritten, so the place where those bits
+//! change marks the oldest word. Every writer must swap that one word, which is why writers that
+//! race always collide, and why the loser sees the winner's entry when it tries again.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+const LAP: u64 = 1;
+
+/// An atomic word. Tests put a model checker's in place of the real one.
+pub(super) trait Word {
+    fn read(&self) -> u64;
+    fn replace(&self, old: u64, new: u64) -> bool;
+}
+
+impl Word for AtomicU64 {
+    #[inline]
+    fn read(&self) -> u64 {
+        self.load(Ordering::Acquire)
+    }
+
+    #[inline]
+    fn replace(&self, old: u64, new: u64) -> bool {
+        self.compare_exchange(old, new, Ordering::AcqRel, Ordering::Acquire).is_ok()
+    }
+}
+
+/// Holds the last `N` entries, each of 63 bits. It starts out holding zeroes.
+#[repr(transparent)]
+pub(super) struct Bucket<W, const N: usize>(pub [W; N]);
+
+impl<W: Word, const N: usize> Bucket<W, N> {
+    /// Whether any entry passes `test`.
+    #[inline]
+    pub fn any(&self, test: impl Fn(u64) -> bool) -> bool {
+        self.0.iter().any(|word| test(word.read() >> 1))
+    }
+
+    /// Puts `entry` in place of the oldest, which it returns, unless an entry passes `is_same`.
+    #[inline]
+    pub fn insert(&self, entry: u64, is_same: impl Fn(u64) -> bool) -> Option<u64> {
+        loop {
+            let place = self.guess_oldest();
+            let oldest = self.0[place].read();
+            let newest = self.0[(place + N - 1) % N].read();
+            let laps_differ = (oldest ^ newest) & LAP != 0;
+            if laps_differ == (place == 0) {
+                continue;
+            }
+            // From here on no other word can change before `oldest` does, so if the swap
+            // succeeds, the search saw every entry.
+            if self.any(&is_same) {
+                return None;
+            }
+            if self.0[place].replace(oldest, entry << 1 | !oldest & LAP) {
+                return Some(oldest >> 1);
+            }
+        }
+    }
+
+    /// Right unless another thread writes meanwhile.
+    #[inline]
+    fn guess_oldest(&self) -> usize {
+        let lap = self.0[0].read() & LAP;
+        self.0.partition_point(|word| word.read() & LAP == lap) % N
+    }
+}

@@ -1,0 +1,60 @@
+//! The table's memory: zeroed pages that cost nothing until they are written.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::num::NonZeroUsize;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+
+use super::WAYS;
+use super::bucket::Bucket;
+
+pub(super) type Row = Bucket<AtomicU64, WAYS>;
+
+/// Mapped directly, since an allocator may write the zeroes itself.
+pub(super) struct Rows(NonNull<[Row]>);
+
+// SAFETY: the mapping is owned, and holds only atomics.
+unsafe impl Send for Rows {}
+// SAFETY: as above.
+unsafe impl Sync for Rows {}
+
+impl Rows {
+    pub fn new(count: usize) -> io::Result<Self> {
+        let bytes = count.checked_mul(size_of::<Row>()).and_then(NonZeroUsize::new);
+        let bytes = bytes.ok_or(io::ErrorKind::OutOfMemory)?;
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: a new private mapping, at an address that the kernel picks, overlaps nothing.
+        let start = unsafe { mmap_anonymous(None, bytes, access, MapFlags::MAP_PRIVATE) }?;
+        Ok(Self(NonNull::slice_from_raw_parts(start.cast(), count)))
+    }
+
+    #[inline]
+    pub fn as_slice(&self) -> &[Row] {
+        // SAFETY: the mapping is page-aligned and lives as long as `self`; zeroes are valid atomics.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl Drop for Rows {
+    fn drop(&mut self) {
+        let bytes = size_of_val(self.as_slice());
+        // SAFETY: this is the mapping that `new` made, and no borrow of it outlives `self`.
+        let _ = unsafe { munmap(self.0.cast(), bytes) };
+    }
+}
+
+/// Asks the processor to fetch the cache line that holds `word`.
+#[inline]
+pub(super) fn prefetch(word: &AtomicU64) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes nothing, and SSE is part of every x86-64 processor.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(word.as_ptr().cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    std::hint::black_box(word.load(std::sync::atomic::Ordering::Relaxed));
+}
