@@ -1,1 +1,32 @@
-//! The bench module.
+//! `bruit bench`: load generators that start what they measure and check all that comes back.
+
+#![doc(hidden)]
+
+pub mod check;
+pub mod options;
+pub mod process;
+pub mod progress;
+pub mod report;
+pub mod schedule;
+
+/// The arguments of `bruit bench`.
+#[derive(Debug, clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Args {
+    #[command(subcommand)]
+    bench: Option<Bench>,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Bench {
+    #[command(hide = true)]
+    Tether(process::Tether),
+}
+
+/// Runs the chosen benchmark and prints its report.
+pub fn run(args: Args) -> anyhow::Result<()> {
+    match args.bench {
+        Some(Bench::Tether(tether)) => tether.exec(),
+        None => anyhow::bail!("name a benchmark"),
+    }
+}
