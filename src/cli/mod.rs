@@ -19,6 +19,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Measure throughput, latency and cost, and check that nothing is lost
+    Bench(crate::bench::Args),
     /// Print a completion script for a shell
     Completions {
         /// The shell that will read the script
@@ -30,6 +32,7 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Bench(args) => crate::bench::run(args),
             Self::Completions { shell } => completions(shell),
         }
     }
