@@ -7,8 +7,8 @@ use std::fs::File;
 use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
 use std::process::Command;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use bruit::bench::process::with_free_ports;
 use nix::sched::{CloneFlags, setns, unshare};
@@ -30,8 +30,11 @@ impl Network {
             return None;
         };
         ["ip", "tc", "nft"].into_iter().try_for_each(|name| program(name).map(drop))?;
-        let switch =
-            Host { namespace, key: Arc::new(KeyFile::generate()), ip: Ipv4Addr::UNSPECIFIED };
+        let switch = Host {
+            namespace,
+            key: Arc::new(LazyLock::new(KeyFile::generate)),
+            ip: Ipv4Addr::UNSPECIFIED,
+        };
         switch.run("ip link add bridge0 up type bridge");
         Some(Self { switch, hosts: AtomicU8::new(0) })
     }
@@ -71,7 +74,7 @@ pub struct Host {
     /// Its address on the bridge.
     pub ip: Ipv4Addr,
     namespace: Arc<File>,
-    key: Arc<KeyFile>,
+    key: Arc<LazyLock<KeyFile>>,
 }
 
 impl Host {
