@@ -1,5 +1,33 @@
 //! Moves batches of datagrams and stream bytes for shards. It knows no protocol.
+//!
+//! Bind sockets with [`socket`], gather each shard's in a [`Setup`], [`prepare`] the set-ups
+//! together, and [`Setup::start`] each on the thread that will run it. The loop is then:
+//!
+//! ```text
+//! driver.wait(&mut outbox, timeout)?;          // sends what the last turn wrote, and sleeps
+//! driver.dispatch(|event, streams| { .. });    // hands over one bounded batch of input
+//! ```
+#![allow(unsafe_code)]
 
+mod address;
+mod buffers;
+mod config;
+mod driver;
+mod epoll;
+mod error;
 mod outbox;
+pub mod socket;
+mod stats;
+mod streams;
+mod token;
+mod udp;
+mod waker;
 
+pub use config::{Backend, Config};
+pub use driver::{Description, Driver, Event, Setup, prepare};
+pub use error::Error;
 pub use outbox::{Outbox, SocketId, Train};
+pub use socket::Udp;
+pub use stats::{Drops, Stats, Traffic};
+pub use streams::{ListenerId, StreamId, Streams};
+pub use waker::Waker;
