@@ -35,6 +35,15 @@ impl RawAddress {
         }
     }
 
+    /// The address whose first bytes are `name`.
+    #[inline]
+    pub fn from_prefix(name: &[u8]) -> Self {
+        let mut address = Self::new_zeroed();
+        let len = name.len().min(size_of::<Self>());
+        address.as_mut_bytes()[..len].copy_from_slice(&name[..len]);
+        address
+    }
+
     #[inline]
     pub fn get(&self) -> SocketAddr {
         if self.family == libc::AF_INET as u16 {

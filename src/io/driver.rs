@@ -2,13 +2,16 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpStream};
+use std::os::fd::RawFd;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::epoll::Epoll;
+use super::uring::Uring;
 use super::{
-    Backend, Config, Error, ListenerId, Outbox, SocketId, Stats, StreamId, Streams, Udp, Waker,
+    Backend, Config, Error, ListenerId, Outbox, SocketId, Stats, StreamId, Streams, Train, Udp,
+    Waker,
 };
 
 /// Something that arrived. Its bytes are lent for the call, and may be changed in place.
@@ -69,14 +72,22 @@ pub(super) struct Core {
     pub streams: Streams,
     pub stats: Stats,
     pub waker: Waker,
+    /// Descriptors that end a wait each time they become readable.
+    pub bells: Vec<RawFd>,
 }
 
 /// What differs between backends.
 pub(super) trait Engine {
-    /// Sends `outbox` and the streams' queues, then waits for input for up to `timeout`.
-    fn wait(&mut self, core: &mut Core, outbox: &Outbox, timeout: Duration) -> io::Result<()>;
-    /// Sends `outbox` alone.
-    fn send(&mut self, core: &mut Core, outbox: &Outbox) -> io::Result<()>;
+    /// Sends `trains`, which lie in `bytes`, and the streams' queues, then waits for input.
+    fn wait(
+        &mut self,
+        core: &mut Core,
+        trains: &[Train],
+        bytes: &[u8],
+        timeout: Duration,
+    ) -> io::Result<()>;
+    /// Sends `trains` alone.
+    fn send(&mut self, core: &mut Core, trains: &[Train], bytes: &[u8]) -> io::Result<()>;
     /// Hands over one turn's worth of input.
     fn dispatch(&mut self, core: &mut Core, handler: &mut Handler<'_>);
 }
@@ -109,9 +120,18 @@ impl Setup {
     /// Starts the backend, for the calling thread alone to use.
     pub fn start(self) -> Result<Driver, Error> {
         let Self { config, sockets, waker } = self;
-        let core = Core { sockets, streams: Streams::default(), stats: Stats::default(), waker };
-        let engine = Box::new(Epoll::new(&core).map_err(Error::during("set up epoll"))?);
-        Ok(Driver { engine, core, backend: Backend::Epoll, fallback: None, config })
+        let bells = vec![waker.fd()];
+        let core =
+            Core { sockets, streams: Streams::default(), stats: Stats::default(), waker, bells };
+        let epoll = || Epoll::new(&core).map(Box::new).map_err(Error::during("set up epoll"));
+        let (engine, backend, fallback): (Box<dyn Engine>, _, _) =
+            match (config.io != Backend::Epoll).then(|| Uring::new(&core)) {
+                Some(Ok(uring)) => (Box::new(uring), Backend::Uring, None),
+                Some(Err(error)) if config.io == Backend::Uring => return Err(error),
+                Some(Err(error)) => (epoll()?, Backend::Epoll, Some(error.to_string())),
+                None => (epoll()?, Backend::Epoll, None),
+            };
+        Ok(Driver { engine, core, backend, fallback, config })
     }
 }
 
@@ -122,7 +142,7 @@ pub fn prepare(_setups: &mut [Setup]) -> Result<(), Error> {
 }
 
 /// What a running backend is and can do.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Description {
     /// The backend in use; never `auto`.
     pub backend: Backend,
@@ -156,7 +176,7 @@ impl Driver {
         let core = &mut self.core;
         let timeout = timeout.min(core.streams.expire().unwrap_or(LONGEST_SLEEP));
         core.stats.traffic.turns += 1;
-        let result = self.engine.wait(core, outbox, timeout);
+        let result = self.engine.wait(core, outbox.trains(), outbox.bytes(), timeout);
         core.waker.mark_awake();
         outbox.clear();
         result
@@ -171,7 +191,7 @@ impl Driver {
 
     /// Sends and clears `outbox` at once, for when it fills in the middle of a turn.
     pub fn send(&mut self, outbox: &mut Outbox) -> io::Result<()> {
-        let result = self.engine.send(&mut self.core, outbox);
+        let result = self.engine.send(&mut self.core, outbox.trains(), outbox.bytes());
         outbox.clear();
         result
     }

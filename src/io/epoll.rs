@@ -13,7 +13,7 @@ use super::buffers::{Appetite, BATCH, BUFFER_BYTES, Pages, TURN_BYTES};
 use super::driver::{Core, Engine, Handler};
 use super::token::Token;
 use super::udp::{self, Arrival, Envelope};
-use super::{Outbox, SocketId, StreamId, Train};
+use super::{SocketId, StreamId, Train};
 
 pub(super) struct Epoll {
     poll: Poll,
@@ -42,12 +42,14 @@ impl Epoll {
             appetite: Appetite::new(),
             envelopes: Box::new([Envelope::blank(); BATCH]),
             headers: Box::new([libc::mmsghdr { msg_hdr: udp::blank_header(), msg_len: 0 }; BATCH]),
-            sends: Vec::with_capacity(1024),
+            sends: Vec::with_capacity(udp::PLANNED_SENDS),
             ready_sockets: VecDeque::with_capacity(core.sockets.len()),
             ready_streams: VecDeque::with_capacity(BATCH),
         };
-        epoll.watch(core.waker.fd(), Token::Bell, Interest::READABLE)?;
-        epoll.watch(epoll.alarm.as_fd().as_raw_fd(), Token::Bell, Interest::READABLE)?;
+        for (index, &bell) in core.bells.iter().enumerate() {
+            epoll.watch(bell, Token::Bell(index), Interest::READABLE)?;
+        }
+        epoll.watch(epoll.alarm.as_fd().as_raw_fd(), Token::Other, Interest::READABLE)?;
         for (index, socket) in core.sockets.iter().enumerate() {
             epoll.watch(socket.fd(), Token::Udp(index), Interest::READABLE)?;
         }
@@ -169,8 +171,14 @@ impl Epoll {
 }
 
 impl Engine for Epoll {
-    fn wait(&mut self, core: &mut Core, outbox: &Outbox, timeout: Duration) -> io::Result<()> {
-        self.send(core, outbox)?;
+    fn wait(
+        &mut self,
+        core: &mut Core,
+        trains: &[Train],
+        bytes: &[u8],
+        timeout: Duration,
+    ) -> io::Result<()> {
+        self.send(core, trains, bytes)?;
         self.tend_streams(core)?;
         let has_input = !self.ready_sockets.is_empty() || !self.ready_streams.is_empty();
         let timeout = core.sleep_time(timeout, has_input);
@@ -205,30 +213,24 @@ impl Engine for Epoll {
         Ok(())
     }
 
-    fn send(&mut self, core: &mut Core, outbox: &Outbox) -> io::Result<()> {
-        udp::plan_sends(outbox, &core.sockets, &mut core.stats, &mut self.sends);
+    fn send(&mut self, core: &mut Core, trains: &[Train], bytes: &[u8]) -> io::Result<()> {
+        udp::plan_sends(trains, &core.sockets, &mut core.stats, &mut self.sends);
         let runs = self.sends.chunk_by(|a, b| a.socket == b.socket);
         for batch in runs.flat_map(|run| run.chunks(BATCH)) {
             for (slot, train) in batch.iter().enumerate() {
-                self.headers[slot].msg_hdr = self.envelopes[slot].seal(train, outbox.bytes());
+                self.headers[slot].msg_hdr = self.envelopes[slot].seal(train, bytes);
             }
             let socket = &mut core.sockets[usize::from(batch[0].socket.0)];
             let mut done = 0;
             while let Some(train) = batch.get(done) {
                 let rest = &mut self.headers[done..batch.len()];
-                // SAFETY: the headers point to envelopes and into the outbox, which stay put.
+                // SAFETY: the headers point to envelopes and into `bytes`, which stay put.
                 match unsafe {
                     libc::sendmmsg(socket.fd(), rest.as_mut_ptr(), rest.len() as u32, 0)
                 } {
                     sent @ 1.. => done += sent as usize,
                     _ => {
-                        udp::recover(
-                            train,
-                            outbox.bytes(),
-                            udp::last_errno(),
-                            socket,
-                            &mut core.stats,
-                        );
+                        udp::recover(train, bytes, udp::last_errno(), socket, &mut core.stats);
                         done += 1;
                     }
                 }

@@ -21,6 +21,7 @@ mod stats;
 mod streams;
 mod token;
 mod udp;
+mod uring;
 mod waker;
 
 pub use config::{Backend, Config};

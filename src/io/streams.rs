@@ -413,6 +413,11 @@ impl Streams {
         }
     }
 
+    /// Whether any stream has changed or been retired since the backend last looked.
+    pub(super) fn needs_tending(&self) -> bool {
+        !self.changed.is_empty() || !self.retired.is_empty()
+    }
+
     /// Whether [`Streams::dispatch`] has something to do.
     pub(super) fn has_events(&self) -> bool {
         !self.notices.is_empty() || self.listeners.iter().any(Listener::may_accept)

@@ -7,7 +7,10 @@ use std::ops::Range;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::address::RawAddress;
-use super::{Event, Outbox, SocketId, Stats, Train, Udp};
+use super::{Event, SocketId, Stats, Train, Udp};
+
+/// Room for a full outbox of sends, so that planning them does not allocate.
+pub(super) const PLANNED_SENDS: usize = 4096;
 
 /// A control message that holds a segment size: a `u16` going out, an `int` coming in.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -109,17 +112,18 @@ impl<'a> Arrival<'a> {
     }
 }
 
-/// Lists the sends that empty `outbox`: its trains, cut up where a socket cannot segment.
+/// Lists the sends that `trains` take: they are cut up where a socket cannot segment.
 pub(super) fn plan_sends(
-    outbox: &Outbox,
+    trains: &[Train],
     sockets: &[Udp],
     stats: &mut Stats,
     sends: &mut Vec<Train>,
 ) {
     sends.clear();
-    for train in outbox.trains() {
+    for train in trains {
         let datagrams = train.datagram_count();
         stats.traffic.datagrams_sent += datagrams;
+        stats.traffic.datagram_bytes_sent += train.range.len() as u64;
         match sockets.get(usize::from(train.socket.0)) {
             Some(udp) if udp.segments || datagrams == 1 => sends.push(train.clone()),
             Some(_) => sends.extend(train.singles()),
@@ -127,7 +131,6 @@ pub(super) fn plan_sends(
         }
     }
     stats.traffic.trains_sent += sends.len() as u64;
-    stats.traffic.datagram_bytes_sent += outbox.bytes().len() as u64;
 }
 
 /// Deals with a send that the kernel refused.
