@@ -1,6 +1,9 @@
 //! The command line: one module for each subcommand.
 
 mod exit;
+mod publish;
+mod remote;
+mod subscribe;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -19,6 +22,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Publish a message, or each line of stdin
+    Pub(publish::Args),
+    /// Print the payload of each message on a subject as a line
+    Sub(subscribe::Args),
     /// Measure throughput, latency and cost, and check that nothing is lost
     Bench(crate::bench::Args),
     /// Print a completion script for a shell
@@ -32,6 +39,8 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Pub(args) => publish::run(args),
+            Self::Sub(args) => subscribe::run(args),
             Self::Bench(args) => crate::bench::run(args),
             Self::Completions { shell } => completions(shell),
         }

@@ -1,0 +1,85 @@
+//! `bruit sub`: prints each payload as a line.
+
+use std::io::{IsTerminal, Write};
+
+use anyhow::Context;
+
+use super::Usage;
+use super::exit::printable;
+use super::remote::Remote;
+use crate::client::{self, SessionError};
+use crate::gossip::subject;
+
+const GAP_SUBJECT: &str = "$BRUIT.gap";
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// What to receive: * stands for one token, and > for all that follow
+    subject: String,
+    /// Exit after this many messages
+    #[arg(long, short = 'n', value_name = "N")]
+    count: Option<u64>,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+pub(super) fn run(args: Args) -> anyhow::Result<()> {
+    if !client::is_pattern(args.subject.as_bytes()) {
+        let reason = format!("{:?} is not a subject pattern such as orders.>", args.subject);
+        return Err(Usage(reason).into());
+    }
+    let server = args.remote.server();
+    let mut session = args.remote.connect()?;
+    let prints_gaps = subject::matches(args.subject.as_bytes(), GAP_SUBJECT.as_bytes());
+    if !prints_gaps {
+        session.subscribe(GAP_SUBJECT)?;
+        match session.confirm() {
+            Err(SessionError::Refused(why)) => {
+                say(&format!("gaps will go unreported: {}", printable(&why)));
+            }
+            other => other.with_context(|| server.to_owned())?,
+        }
+    }
+    session.subscribe(&args.subject)?;
+    session.ping();
+    session.flush()?;
+
+    let mut stdout = std::io::stdout().lock();
+    let is_terminal = stdout.is_terminal();
+    let (mut left, mut is_subscribed) = (args.count.unwrap_or(u64::MAX), false);
+    let mut lines = Vec::new();
+    while left > 0 || !is_subscribed {
+        let received = session.receive(|message| {
+            let shown = || printable(&String::from_utf8_lossy(message.payload));
+            let is_gap = message.subject == GAP_SUBJECT.as_bytes();
+            if is_gap {
+                say(&format!("gap: {}", shown()));
+            }
+            if left == 0 || (is_gap && !prints_gaps) {
+                return;
+            }
+            left -= 1;
+            if is_terminal {
+                lines.extend_from_slice(shown().as_bytes());
+            } else {
+                lines.extend_from_slice(message.payload);
+            }
+            lines.push(b'\n');
+        });
+        if !is_subscribed && received.is_ok() && session.unanswered_pings() == 0 {
+            is_subscribed = true;
+            say(&format!("subscribed to {} on {server}", args.subject));
+        }
+        stdout.write_all(&lines)?;
+        lines.clear();
+        if left > 0 || !is_subscribed {
+            received.with_context(|| server.to_owned())?;
+        }
+    }
+    Ok(())
+}
+
+fn say(line: &str) {
+    // A closed stderr is no reason to stop printing messages.
+    let _ = writeln!(std::io::stderr(), "bruit: {line}");
+}

@@ -1,0 +1,22 @@
+//! What the server needs from whoever drives it.
+
+use crate::gossip::{Message, PublishError};
+use crate::io::StreamId;
+
+/// The connections and the cluster, as a [`Server`](super::Server) sees them.
+pub trait Host {
+    /// The queue to append to, or `None` if the client takes nothing any more.
+    fn output(&mut self, stream: StreamId) -> Option<&mut Vec<u8>>;
+    /// The queued bytes that have not left yet.
+    fn unsent(&self, stream: StreamId) -> usize;
+    /// Asks for a turn when the queue is empty.
+    fn notify_drained(&mut self, stream: StreamId);
+    /// Stops or restarts reading.
+    fn set_paused(&mut self, stream: StreamId, is_paused: bool);
+    /// Closes the connection once its queue has left.
+    fn close(&mut self, stream: StreamId);
+    /// Says that a keyed message is about to be published, so that its look-up can start.
+    fn prefetch_key(&mut self, message: &Message<'_>);
+    /// Hands a message to the cluster. False means that its key has been seen before.
+    fn publish(&mut self, lane: u8, message: &Message<'_>) -> Result<bool, PublishError>;
+}

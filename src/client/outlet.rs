@@ -1,0 +1,232 @@
+//! What is waiting to be sent to each client, and what happens when that grows.
+//!
+//! Output is written straight into the host's queue while that is short. Beyond that it waits here
+//! in chunks of whole messages, so that a slow consumer can be cut off between two messages and
+//! still be told why.
+//!
+//! A subscriber that has filled half of its allowance holds publishers back, but only on credit:
+//! it earns the time by reading, and can save up no more than the stall time. So one that is
+//! somewhat slower than its publisher sets the pace, while one that has stopped has usually run out
+//! of credit before it is far enough behind to matter.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::tls::Tls;
+use super::{Config, Host};
+use crate::io::StreamId;
+use crate::time::Tick;
+
+/// A queue up to this long is not worth keeping accounts for.
+const NEGLIGIBLE: usize = 16 << 10;
+/// The most that is put into the host's queue at once.
+const MAX_DIRECT: usize = 1 << 20;
+const CHUNK: usize = 64 << 10;
+const SPARE_CHUNKS: usize = 32;
+
+/// How a client is coping with what it is sent.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pressure {
+    Fine,
+    /// Publishers should wait for it.
+    Holding,
+    /// It is too far behind, and nothing was written.
+    Overflow,
+}
+
+#[derive(Default)]
+struct Chunk {
+    bytes: Vec<u8>,
+    writes: u64,
+}
+
+/// The limits and accounts that all outlets of a shard share.
+pub(super) struct Budget {
+    max_pending: usize,
+    max_total: usize,
+    direct: usize,
+    stall_time: Duration,
+    stall_rate: f64,
+    /// The sum of what the watched outlets have pending.
+    pub total: usize,
+    /// The outlets that need [`Outlet::feed`] in each turn.
+    pub watched: Vec<StreamId>,
+    /// Whether any outlet is holding publishers back.
+    pub is_held: bool,
+    spare: Vec<Vec<u8>>,
+}
+
+impl Budget {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            max_pending: config.client_max_pending.0,
+            max_total: config.client_total_pending.0,
+            direct: MAX_DIRECT.min(config.client_max_pending.0 / 4),
+            stall_time: config.client_stall_time,
+            stall_rate: config.client_stall_rate.0 as f64,
+            total: 0,
+            watched: Vec::new(),
+            is_held: false,
+            spare: Vec::new(),
+        }
+    }
+
+    /// Whether an outlet with `pending` bytes may not have `len` more.
+    #[inline]
+    fn refuses(&self, pending: usize, len: usize) -> bool {
+        let is_above_mean = || pending + len >= self.total / self.watched.len().max(1);
+        pending > self.max_pending || (self.total > self.max_total && is_above_mean())
+    }
+}
+
+/// The way out to one client.
+pub(super) struct Outlet {
+    pub stream: StreamId,
+    pub tls: Option<Box<Tls>>,
+    is_watched: bool,
+    /// While watched: the backlog and the host's queue together. It is never too low.
+    pending: usize,
+    backlog: VecDeque<Chunk>,
+    backlog_bytes: usize,
+    credit_until: Tick,
+}
+
+impl Outlet {
+    pub fn new(stream: StreamId) -> Self {
+        Self {
+            stream,
+            tls: None,
+            is_watched: false,
+            pending: 0,
+            backlog: VecDeque::new(),
+            backlog_bytes: 0,
+            credit_until: Tick::ZERO,
+        }
+    }
+
+    /// Queues one whole message or line, which is `len` long and is appended by `append`.
+    #[inline(always)]
+    pub fn write(
+        &mut self,
+        now: Tick,
+        budget: &mut Budget,
+        host: &mut impl Host,
+        len: usize,
+        append: impl FnOnce(&mut Vec<u8>),
+    ) -> Pressure {
+        if self.is_watched && budget.refuses(self.pending, len) {
+            self.take_stock(now, budget, host);
+        }
+        let Some(queue) = host.output(self.stream) else { return Pressure::Fine };
+        if !self.is_watched {
+            if queue.len() + len <= NEGLIGIBLE && self.tls.is_none() {
+                append(queue);
+                return Pressure::Fine;
+            }
+            (self.is_watched, self.pending) = (true, queue.len());
+            budget.total += queue.len();
+            budget.watched.push(self.stream);
+        }
+        if budget.refuses(self.pending, len) {
+            return Pressure::Overflow;
+        }
+        let is_keeping_up = queue.len() + self.backlog_bytes < budget.direct;
+        let is_direct = is_keeping_up && self.backlog_bytes == 0 && self.tls.is_none();
+        append(if is_direct { queue } else { self.backlog_tail(budget, len) });
+        self.pending += len;
+        budget.total += len;
+        if is_keeping_up {
+            self.credit_until = Tick::NEVER;
+        }
+        if self.pending <= budget.max_pending / 2 || self.holds_until(now, budget).is_none() {
+            return Pressure::Fine;
+        }
+        budget.is_held = true;
+        Pressure::Holding
+    }
+
+    fn backlog_tail(&mut self, budget: &mut Budget, len: usize) -> &mut Vec<u8> {
+        if self.backlog.back().is_none_or(|chunk| chunk.bytes.len() + len > CHUNK) {
+            let mut bytes = budget.spare.pop().unwrap_or_default();
+            // A client that is behind will fill the chunk. Any other needs room for this write only.
+            bytes.reserve_exact(if self.backlog.is_empty() { len } else { len.max(CHUNK) });
+            self.backlog.push_back(Chunk { bytes, writes: 0 });
+        }
+        self.backlog_bytes += len;
+        let last = self.backlog.len() - 1;
+        self.backlog[last].writes += 1;
+        &mut self.backlog[last].bytes
+    }
+
+    /// Until when publishers wait for this client, if they do.
+    fn holds_until(&mut self, now: Tick, budget: &Budget) -> Option<Tick> {
+        self.credit_until = self.credit_until.min(now + budget.stall_time);
+        Some(self.credit_until).filter(|end| now < *end && self.pending > budget.max_pending / 2)
+    }
+
+    /// Finds out how much has left since the last look, and credits the client for it.
+    #[cold]
+    fn take_stock(&mut self, now: Tick, budget: &mut Budget, host: &impl Host) {
+        let pending = host.unsent(self.stream) + self.backlog_bytes;
+        let taken = self.pending.saturating_sub(pending);
+        let earned = Duration::from_secs_f64(taken as f64 / budget.stall_rate);
+        self.credit_until = self.credit_until.max(now) + earned;
+        budget.total = budget.total - self.pending + pending;
+        self.pending = pending;
+    }
+
+    /// Tops up the host's queue, and says until when publishers should wait for this client.
+    pub fn feed(&mut self, now: Tick, budget: &mut Budget, host: &mut impl Host) -> Option<Tick> {
+        self.take_stock(now, budget, host);
+        while host.unsent(self.stream) < budget.direct && self.pass_chunk(budget, host) {}
+        let holds_until = self.holds_until(now, budget);
+        if holds_until.is_some() || self.backlog_bytes > 0 {
+            host.notify_drained(self.stream);
+        }
+        if self.backlog_bytes == 0 && self.pending <= NEGLIGIBLE {
+            budget.total -= std::mem::take(&mut self.pending);
+            self.is_watched = false;
+        } else {
+            budget.watched.push(self.stream);
+        }
+        holds_until
+    }
+
+    /// Moves the oldest chunk, if there is one, to the host's queue.
+    fn pass_chunk(&mut self, budget: &mut Budget, host: &mut impl Host) -> bool {
+        let Some(Chunk { mut bytes, .. }) = self.backlog.pop_front() else { return false };
+        self.backlog_bytes -= bytes.len();
+        self.send_now(host, &bytes);
+        if bytes.capacity() <= 2 * CHUNK && budget.spare.len() < SPARE_CHUNKS {
+            bytes.clear();
+            budget.spare.push(bytes);
+        }
+        true
+    }
+
+    /// Puts `bytes` into the host's queue ahead of the backlog, after whatever TLS owes.
+    pub fn send_now(&mut self, host: &mut impl Host, bytes: &[u8]) {
+        match (host.output(self.stream), &mut self.tls) {
+            (Some(queue), Some(tls)) => tls.seal(bytes, queue),
+            (Some(queue), None) => queue.extend_from_slice(bytes),
+            (None, _) => {}
+        }
+    }
+
+    /// Throws the backlog away, and says how many messages and lines it held.
+    pub fn discard(&mut self) -> u64 {
+        self.backlog_bytes = 0;
+        self.backlog.drain(..).map(|chunk| chunk.writes).sum()
+    }
+
+    /// Sends the backlog and then `last_words`, and closes the connection.
+    pub fn close(mut self, budget: &mut Budget, host: &mut impl Host, last_words: &[u8]) {
+        while self.pass_chunk(budget, host) {}
+        self.send_now(host, last_words);
+        if let (Some(tls), Some(queue)) = (&mut self.tls, host.output(self.stream)) {
+            tls.close(queue);
+        }
+        budget.total -= self.pending;
+        host.close(self.stream);
+    }
+}

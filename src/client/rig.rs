@@ -1,0 +1,137 @@
+//! A server wired to memory instead of sockets, for tests and fuzzing.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::parser::{Line, Words, verb};
+use super::{About, Access, Config, Host, Server, text};
+use crate::gossip::{Message, PublishError};
+use crate::io::StreamId;
+use crate::time::Tick;
+
+pub(super) const MAX_PAYLOAD: usize = 1 << 20;
+
+#[derive(Default)]
+pub(super) struct Wire {
+    pub queue: Vec<u8>,
+    pub is_paused: bool,
+    pub is_closed: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Memory {
+    pub wires: Vec<Wire>,
+    /// How many more messages the cluster takes before it is busy.
+    pub room: usize,
+    keys: HashSet<(Vec<u8>, Vec<u8>)>,
+}
+
+impl Host for Memory {
+    fn output(&mut self, stream: StreamId) -> Option<&mut Vec<u8>> {
+        let wire = &mut self.wires[stream.index()];
+        (!wire.is_closed).then_some(&mut wire.queue)
+    }
+
+    fn unsent(&self, stream: StreamId) -> usize {
+        self.wires[stream.index()].queue.len()
+    }
+
+    fn notify_drained(&mut self, _: StreamId) {}
+
+    fn set_paused(&mut self, stream: StreamId, is_paused: bool) {
+        self.wires[stream.index()].is_paused = is_paused;
+    }
+
+    fn close(&mut self, stream: StreamId) {
+        self.wires[stream.index()].is_closed = true;
+    }
+
+    fn prefetch_key(&mut self, _: &Message<'_>) {}
+
+    fn publish(&mut self, _: u8, message: &Message<'_>) -> Result<bool, PublishError> {
+        self.room = self.room.checked_sub(1).ok_or(PublishError::Busy)?;
+        Ok(message.key.is_empty() || self.keys.insert((message.subject.into(), message.key.into())))
+    }
+}
+
+pub(super) struct Rig {
+    pub server: Server,
+    pub host: Memory,
+    pub now: Tick,
+}
+
+impl Rig {
+    pub fn new(config: &Config, access: Access) -> Self {
+        let address = ([127, 0, 0, 1], 4222).into();
+        let about = About { server_id: "rig".to_owned(), address, max_payload: MAX_PAYLOAD };
+        let server = Server::new(config, about, Arc::new(access));
+        Self { server, host: Memory { room: usize::MAX, ..Memory::default() }, now: Tick::ZERO }
+    }
+
+    pub fn accept(&mut self) -> StreamId {
+        let stream = StreamId::from_bits(self.host.wires.len() as u64);
+        self.host.wires.push(Wire::default());
+        self.server.handle_accepted(self.now, &mut self.host, stream, 0);
+        stream
+    }
+
+    /// A client that has read the greeting and sent `commands`.
+    pub fn connect(&mut self, commands: &str) -> StreamId {
+        let stream = self.accept();
+        self.take(stream);
+        self.send(stream, commands.as_bytes());
+        stream
+    }
+
+    pub fn send(&mut self, stream: StreamId, bytes: &[u8]) {
+        self.server.handle_bytes(self.now, &mut self.host, stream, bytes);
+        self.turn();
+    }
+
+    pub fn turn(&mut self) -> Tick {
+        self.server.turn(self.now, &mut self.host)
+    }
+
+    /// Everything that is waiting for a client.
+    pub fn take(&mut self, stream: StreamId) -> Vec<u8> {
+        let mut taken = Vec::new();
+        while self.host.unsent(stream) > 0 {
+            taken.append(&mut self.host.wires[stream.index()].queue);
+            self.turn();
+        }
+        taken
+    }
+}
+
+/// Feeds `data` to a server as a client's bytes, and as the fields of a peer's message.
+///
+/// # Panics
+/// If the outcome depends on how the bytes are cut up, or if a bystander who subscribes to
+/// everything is closed or is sent anything but well-formed messages.
+pub fn fuzz(data: &[u8]) {
+    let piece = data.last().map_or(1, |last| usize::from(last % 16) + 1);
+    let [whole, in_pieces] = [data.len().max(1), piece].map(|piece| {
+        let mut rig = Rig::new(&Config::default(), Access::default());
+        let bystander = rig.connect("CONNECT {\"verbose\":false,\"headers\":true}\r\nSUB > 1\r\n");
+        let client = rig.connect("CONNECT {\"headers\":true}\r\n");
+        data.chunks(piece).for_each(|bytes| rig.send(client, bytes));
+        let mut fields = data.split(|byte| *byte == 0);
+        let [subject, reply, headers, payload] = [(); 4].map(|()| fields.next().unwrap_or(&[]));
+        let message = Message { subject, reply, key: &[], headers, payload };
+        rig.server.handle_message(rig.now, &mut rig.host, &message);
+        assert!(!rig.host.wires[bystander.index()].is_closed);
+        [bystander, client].map(|stream| rig.take(stream))
+    });
+    assert_eq!(whole, in_pieces);
+
+    let mut sent = &whole[0][..];
+    while !sent.is_empty() {
+        let line = Line::read(sent, usize::MAX).expect("a whole line");
+        assert!([verb(b"msg"), verb(b"hmsg")].contains(&line.verb));
+        let mut words = Words(line.arguments);
+        let subject = words.next();
+        assert!(text::is_word(subject) && words.next() == b"1");
+        let body = line.body(sent, subject, words, line.verb == verb(b"hmsg"), sent.len());
+        sent = &sent[body.expect("a whole message").1..];
+    }
+}

@@ -1,0 +1,282 @@
+//! What each command does.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Server;
+use super::deliver::Audience;
+use super::input::Stop;
+use crate::client::connection::{End, Options, Wait, error_line};
+use crate::client::parser::Command;
+use crate::client::{Host, text};
+use crate::gossip::subject::RESERVED_PREFIX;
+use crate::gossip::{Message, PublishError};
+use crate::io::StreamId;
+use crate::time::Tick;
+
+const OK: &str = "+OK\r\n";
+/// A user over its quota waits this much longer, so that it is woken for batches, not for messages.
+const QUOTA_REST: Duration = Duration::from_millis(5);
+const JETSTREAM_ANSWER: &[u8] = br#"{"error":{"code":503,"err_code":10076,"description":"JetStream not enabled: bruit speaks core NATS only"}}"#;
+
+/// Why a command is turned down. The connection stays open.
+#[derive(Clone, Copy)]
+enum Refusal<'a> {
+    PublishSubject,
+    Headers,
+    Pattern,
+    Publishing(&'a [u8]),
+    Subscribing(&'a [u8]),
+    QueueGroup(&'a [u8], &'a [u8]),
+    TooManySubscriptions,
+}
+
+impl Server {
+    /// Publishes a message, or refuses one whose headers are malformed. Calls `done` unless it must
+    /// be tried again.
+    #[inline(always)]
+    pub(super) fn publish(
+        &mut self,
+        now: Tick,
+        host: &mut impl Host,
+        stream: StreamId,
+        message: Result<&Message<'_>, ()>,
+        done: impl FnOnce(),
+    ) -> Result<(), Stop> {
+        let is_held = match message {
+            Ok(message) => self.try_publish(now, host, stream, message)?,
+            Err(()) => Err(Refusal::Headers),
+        };
+        done();
+        match is_held {
+            Ok(false) => {}
+            Ok(true) => return Err(Stop::Wait(Wait::Subscribers)),
+            Err(refusal) => self.refuse(now, host, stream, refusal),
+        }
+        Ok(())
+    }
+
+    /// Says whether the publisher should now wait for a subscriber.
+    #[inline(always)]
+    fn try_publish<'a>(
+        &mut self,
+        now: Tick,
+        host: &mut impl Host,
+        stream: StreamId,
+        message: &Message<'a>,
+    ) -> Result<Result<bool, Refusal<'a>>, Stop> {
+        let Message { subject, reply, .. } = *message;
+        let is_proper = self.subscriptions.resolve(subject, &mut self.connections)
+            && (reply.is_empty() || text::is_subject(reply));
+        let connection = self.connections.get(stream).ok_or(End::Left)?;
+        let account = connection.account.as_deref().ok_or(End::Unauthorized)?;
+        if !connection.has_headers && !message.headers.is_empty() {
+            return Err(End::ParserError.into());
+        }
+        if !is_proper {
+            return Ok(Err(Refusal::PublishSubject));
+        }
+        if subject.starts_with(RESERVED_PREFIX.as_bytes()) || !account.publish.allows(subject) {
+            return Ok(Err(Refusal::Publishing(subject)));
+        }
+        if subject.starts_with(b"$JS.") && !reply.is_empty() {
+            self.answer_jetstream(now, host, stream, reply);
+            return Ok(Ok(false));
+        }
+        if let Some(opens) = account.over_quota_until(now) {
+            return Err(Stop::Wait(Wait::Quota(opens + QUOTA_REST)));
+        }
+        let is_fresh = match host.publish(connection.lane, message) {
+            Ok(is_fresh) => is_fresh,
+            Err(PublishError::Busy) => return Err(Stop::Wait(Wait::Cluster)),
+            Err(PublishError::BadField) => return Ok(Err(Refusal::Headers)),
+            Err(PublishError::TooLarge { .. }) => return Err(End::PayloadTooLarge.into()),
+            Err(PublishError::Draining) => return Err(End::Drain.into()),
+        };
+        account.charge(now, message.size());
+        self.tally.traffic.published_messages += 1;
+        self.tally.traffic.published_bytes += message.size() as u64;
+        let audience = if connection.wants_echo { Audience::All } else { Audience::AllBut(stream) };
+        if connection.is_verbose {
+            self.say(now, host, stream, OK);
+            // That may have closed the connection, and with it a part of the route.
+            self.subscriptions.resolve(subject, &mut self.connections);
+        }
+        Ok(Ok(is_fresh && self.fan_out(now, host, message, audience)))
+    }
+
+    /// Answers the caller alone, as a server without JetStream does, so that it need not time out.
+    #[cold]
+    fn answer_jetstream(
+        &mut self,
+        now: Tick,
+        host: &mut impl Host,
+        stream: StreamId,
+        reply: &[u8],
+    ) {
+        self.tally.drops.jetstream += 1;
+        self.acknowledge(now, host, stream);
+        self.subscriptions.resolve(reply, &mut self.connections);
+        let answer = Message { subject: reply, payload: JETSTREAM_ANSWER, ..Message::default() };
+        self.fan_out(now, host, &answer, Audience::Only(stream));
+    }
+
+    /// Acts on any command but a publication.
+    #[inline(never)]
+    pub(super) fn control(
+        &mut self,
+        now: Tick,
+        host: &mut impl Host,
+        stream: StreamId,
+        command: Command<'_>,
+    ) -> Result<(), End> {
+        match command {
+            Command::Connect(options) => self.connect(now, host, stream, options)?,
+            Command::Subscribe { pattern, queue, sid } => {
+                if let Err(refusal) = self.subscribe(stream, pattern, queue, sid)? {
+                    self.refuse(now, host, stream, refusal);
+                    return Ok(());
+                }
+            }
+            Command::Unsubscribe { sid, limit } => self.unsubscribe(stream, sid, limit),
+            Command::Ping => {
+                self.say(now, host, stream, "PONG\r\n");
+                return Ok(());
+            }
+            Command::Ignored | Command::Publish(_) => return Ok(()),
+        }
+        self.acknowledge(now, host, stream);
+        Ok(())
+    }
+
+    fn connect(
+        &mut self,
+        now: Tick,
+        host: &mut impl Host,
+        stream: StreamId,
+        options: &[u8],
+    ) -> Result<(), End> {
+        let options: Options = serde_json::from_slice(options).map_err(|_| End::ParserError)?;
+        self.connections.get(stream).ok_or(End::Left)?.credential = options.credential();
+        self.log_in(now, host, stream)?;
+        let connection = self.connections.get(stream).ok_or(End::Left)?;
+        connection.is_verbose = options.verbose.unwrap_or(connection.is_verbose);
+        connection.wants_echo = options.echo.unwrap_or(connection.wants_echo);
+        connection.has_headers = options.headers.unwrap_or(connection.has_headers);
+        connection.takes_updates = match options.protocol {
+            None | Some(0) => false,
+            Some(1) => true,
+            Some(_) => return Err(End::BadProtocolVersion),
+        };
+        if options.no_responders == Some(true) && !connection.has_headers {
+            return Err(End::NoRespondersWithoutHeaders);
+        }
+        Ok(())
+    }
+
+    /// Gives a client the rights that its credential now has, and ends the subscriptions beyond them.
+    pub(super) fn log_in(
+        &mut self,
+        now: Tick,
+        host: &mut impl Host,
+        stream: StreamId,
+    ) -> Result<(), End> {
+        let connection = self.connections.get(stream).ok_or(End::Left)?;
+        let account = self.access.account(connection.credential).ok_or(End::Unauthorized)?;
+        if connection
+            .account
+            .replace(account.clone())
+            .is_some_and(|old| Arc::ptr_eq(&old, &account))
+        {
+            return Ok(());
+        }
+        if let Some(Wait::Quota(opens)) = &mut connection.wait {
+            *opens = now;
+        }
+        self.subscriptions.forget_route();
+        let patterns =
+            connection.subscriptions.iter().map(|id| (*id, self.subscriptions.pattern(*id)));
+        let revoked: Vec<_> = patterns.filter(|(_, it)| !account.subscribe.allows(it)).collect();
+        for (id, _) in &revoked {
+            self.subscriptions.remove(connection, *id);
+        }
+        for (_, pattern) in &revoked {
+            self.refuse(now, host, stream, Refusal::Subscribing(pattern));
+        }
+        Ok(())
+    }
+
+    fn subscribe<'a>(
+        &mut self,
+        stream: StreamId,
+        pattern: &'a [u8],
+        queue: &'a [u8],
+        sid: &[u8],
+    ) -> Result<Result<(), Refusal<'a>>, End> {
+        let connection = self.connections.get(stream).ok_or(End::Left)?;
+        let account = connection.account.as_deref().ok_or(End::Unauthorized)?;
+        if !text::is_word(sid) {
+            return Err(End::ParserError);
+        }
+        Ok(if !text::is_pattern(pattern) {
+            Err(Refusal::Pattern)
+        } else if !queue.is_empty() {
+            Err(Refusal::QueueGroup(pattern, queue))
+        } else if !account.subscribe.allows(pattern) {
+            Err(Refusal::Subscribing(pattern))
+        } else if self.subscriptions.find(connection, sid).is_some() {
+            Ok(())
+        } else if connection.subscriptions.len() >= self.config.client_max_subscriptions
+            || self.subscriptions.bytes() >= self.config.client_subscription_bytes.0
+        {
+            Err(Refusal::TooManySubscriptions)
+        } else {
+            self.subscriptions.insert(connection, pattern, sid);
+            Ok(())
+        })
+    }
+
+    fn unsubscribe(&mut self, stream: StreamId, sid: &[u8], limit: u64) {
+        let Some(connection) = self.connections.get(stream) else { return };
+        let Some(id) = self.subscriptions.find(connection, sid) else { return };
+        let subscription = &mut self.subscriptions.all[id as usize];
+        subscription.limit = limit;
+        if subscription.delivered >= limit {
+            self.subscriptions.remove(connection, id);
+        }
+    }
+
+    fn acknowledge(&mut self, now: Tick, host: &mut impl Host, stream: StreamId) {
+        if self.connections.get(stream).is_some_and(|it| it.is_verbose) {
+            self.say(now, host, stream, OK);
+        }
+    }
+
+    #[cold]
+    fn refuse(&mut self, now: Tick, host: &mut impl Host, stream: StreamId, refusal: Refusal<'_>) {
+        let quoted = |text| format!("{:?}", String::from_utf8_lossy(text));
+        let denied =
+            |what, subject| format!("Permissions Violation for {what} to {}", quoted(subject));
+        let drops = &mut self.tally.drops;
+        let (text, counter) = match refusal {
+            Refusal::PublishSubject => ("Invalid Publish Subject".into(), &mut drops.bad_subject),
+            Refusal::Headers => ("Invalid Headers".into(), &mut drops.bad_headers),
+            Refusal::Pattern => ("Invalid Subject".into(), &mut drops.bad_subject),
+            Refusal::Publishing(subject) => (denied("Publish", subject), &mut drops.permission),
+            Refusal::Subscribing(pattern) => {
+                (denied("Subscription", pattern), &mut drops.permission)
+            }
+            // Clients tie this error, and no other, to the subscription, and stay connected.
+            Refusal::QueueGroup(pattern, queue) => {
+                let (denied, queue) = (denied("Subscription", pattern), quoted(queue));
+                let text = format!("{denied} using queue {queue}: bruit has no queue groups");
+                (text, &mut drops.queue_group)
+            }
+            Refusal::TooManySubscriptions => {
+                ("maximum subscriptions exceeded".into(), &mut drops.subscription_limit)
+            }
+        };
+        *counter += 1;
+        self.say(now, host, stream, &error_line(&text));
+    }
+}

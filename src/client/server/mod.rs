@@ -1,0 +1,291 @@
+//! One shard's side of the NATS port: its connections from greeting to close.
+
+mod commands;
+mod deliver;
+mod input;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::connection::{Connection, Connections, End, error_line};
+use super::outlet::{Budget, Pressure};
+use super::subscriptions::Subscriptions;
+use super::{Access, Config, Host, Tally, config};
+use crate::io::StreamId;
+use crate::time::Tick;
+
+/// How often time-outs are looked for while there are clients.
+const SWEEP: Duration = Duration::from_millis(250);
+const MAX_UNANSWERED_PINGS: u8 = 2;
+/// Some clients read `INFO` into a buffer of 4 KiB.
+const MAX_ADVERTISED_BYTES: usize = 2048;
+/// What an idle connection may keep of its input buffer.
+const IDLE_INPUT_CAPACITY: usize = 1024;
+
+/// What a server tells its clients about the node.
+#[derive(Clone, Debug)]
+pub struct About {
+    /// The node's id.
+    pub server_id: String,
+    /// Where it listens for clients.
+    pub address: SocketAddr,
+    /// The largest message, payload and headers, that may be published.
+    pub max_payload: usize,
+}
+
+/// How full a server is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    /// Open connections.
+    pub connections: usize,
+    /// Their subscriptions.
+    pub subscriptions: usize,
+    /// Bytes that are waiting for clients which are behind.
+    pub pending_bytes: usize,
+}
+
+/// The NATS protocol for the clients of one shard.
+///
+/// In each turn a driver feeds it input (`handle_*`), and then calls [`Server::turn`].
+pub struct Server {
+    config: Config,
+    about: About,
+    access: Arc<Access>,
+    connections: Connections,
+    subscriptions: Subscriptions,
+    budget: Budget,
+    tally: Tally,
+    /// The paused publishers, in the order in which they are tried again.
+    waiting: Vec<StreamId>,
+    /// The budget's list of outlets, while it is worked through.
+    in_hand: Vec<StreamId>,
+    /// The part of a `MSG` that follows the sid.
+    tail: Vec<u8>,
+    neighbours: Vec<String>,
+    has_news: bool,
+    next_sweep: Tick,
+    /// When a draining server closes its clients.
+    closes_at: Option<Tick>,
+}
+
+impl Server {
+    /// A server with no clients yet.
+    pub fn new(config: &Config, about: About, access: Arc<Access>) -> Self {
+        Self {
+            config: config.clone(),
+            about,
+            access,
+            connections: Connections::default(),
+            subscriptions: Subscriptions::new(),
+            budget: Budget::new(config),
+            tally: Tally::default(),
+            waiting: Vec::new(),
+            in_hand: Vec::new(),
+            tail: Vec::new(),
+            neighbours: Vec::new(),
+            has_news: false,
+            next_sweep: Tick::ZERO,
+            closes_at: None,
+        }
+    }
+
+    /// Greets a new client, which will publish on `lane`.
+    pub fn handle_accepted(&mut self, now: Tick, host: &mut impl Host, stream: StreamId, lane: u8) {
+        self.tally.traffic.accepted += 1;
+        let mut connection = Connection::new(now, stream, lane);
+        connection.account = self.access.account(None);
+        connection.owes_tls = self.access.tls.is_some();
+        if self.closes_at.is_none() {
+            connection.outlet.send_now(host, self.info_line().as_bytes());
+        }
+        self.connections.insert(connection);
+        if self.closes_at.is_some() {
+            self.end(host, stream, End::Drain);
+        } else if self.connections.len() > self.config.client_max_connections {
+            self.end(host, stream, End::TooManyConnections);
+        }
+    }
+
+    /// A client has hung up.
+    pub fn handle_closed(&mut self, host: &mut impl Host, stream: StreamId) {
+        self.end(host, stream, End::Left);
+    }
+
+    /// Replaces the credentials, and judges each client and subscription by the new ones.
+    pub fn set_access(&mut self, now: Tick, host: &mut impl Host, access: Arc<Access>) {
+        self.access = access;
+        for stream in self.connections.streams() {
+            if self.connections.get(stream).is_some_and(|it| it.account.is_some())
+                && let Err(end) = self.log_in(now, host, stream)
+            {
+                self.end(host, stream, end);
+            }
+        }
+    }
+
+    /// Replaces the addresses that clients may fail over to.
+    pub fn set_neighbours<'a>(&mut self, addresses: impl IntoIterator<Item = &'a str>) {
+        let mut room = MAX_ADVERTISED_BYTES;
+        let mut neighbours = Vec::new();
+        for address in addresses.into_iter().filter(|address| config::is_reachable(address)) {
+            if address.len() < room && !neighbours.iter().any(|known| known == address) {
+                room -= address.len();
+                neighbours.push(address.to_owned());
+            }
+        }
+        neighbours.sort();
+        self.has_news |= neighbours != self.neighbours;
+        self.neighbours = neighbours;
+    }
+
+    /// Tells clients to move, serves them for the lame-duck time, and then closes them.
+    pub fn drain(&mut self, now: Tick, host: &mut impl Host) {
+        if self.closes_at.is_none() {
+            self.closes_at = Some(now + self.config.client_lame_duck);
+            self.send_news(now, host);
+        }
+    }
+
+    /// Whether a subscriber is catching up, so that deliveries should wait.
+    pub fn is_behind(&self) -> bool {
+        self.budget.is_held
+    }
+
+    /// How full the server is.
+    pub fn load(&self) -> Load {
+        Load {
+            connections: self.connections.len(),
+            subscriptions: self.subscriptions.all.len(),
+            pending_bytes: self.budget.total,
+        }
+    }
+
+    /// What the server has counted.
+    pub fn tally(&self) -> &Tally {
+        &self.tally
+    }
+
+    /// Resumes publishers, feeds subscribers and runs timers. Returns when it next needs a turn.
+    pub fn turn(&mut self, now: Tick, host: &mut impl Host) -> Tick {
+        if self.closes_at.is_some_and(|closes_at| closes_at <= now) {
+            for stream in self.connections.streams() {
+                self.end(host, stream, End::Drain);
+            }
+        }
+        if self.next_sweep <= now {
+            self.next_sweep = now + SWEEP.min(self.config.client_ping_interval);
+            self.sweep(now, host);
+        }
+        let mut next = self.resume_publishers(now, host).min(self.feed_subscribers(now, host));
+        if self.connections.len() > 0 {
+            next = next.min(self.next_sweep).min(self.closes_at.unwrap_or(Tick::NEVER));
+        }
+        next
+    }
+
+    fn feed_subscribers(&mut self, now: Tick, host: &mut impl Host) -> Tick {
+        let mut next = Tick::NEVER;
+        std::mem::swap(&mut self.in_hand, &mut self.budget.watched);
+        for stream in self.in_hand.drain(..) {
+            let Some(connection) = self.connections.get(stream) else { continue };
+            let holds_until = connection.outlet.feed(now, &mut self.budget, host);
+            next = next.min(holds_until.unwrap_or(Tick::NEVER));
+        }
+        // The publishers and deliveries that were held back need another turn.
+        let was_held = std::mem::replace(&mut self.budget.is_held, next != Tick::NEVER);
+        if was_held && !self.budget.is_held { now } else { next }
+    }
+
+    fn sweep(&mut self, now: Tick, host: &mut impl Host) {
+        let (mut ended, mut pinged) = (Vec::new(), Vec::new());
+        for connection in self.connections.iter_mut() {
+            let stream = connection.outlet.stream;
+            if connection.input.is_empty() && connection.quiet_since + SWEEP < now {
+                connection.input.shrink_to(IDLE_INPUT_CAPACITY);
+            }
+            let is_securing =
+                connection.outlet.tls.as_ref().is_some_and(|tls| tls.is_handshaking());
+            if connection.account.is_none() || connection.owes_tls || is_securing {
+                if now - connection.accepted_at >= self.config.client_auth_timeout {
+                    ended.push((stream, End::LoginTimeout));
+                }
+            } else if connection.wait.is_some() {
+                // Its answers would not be read.
+                connection.quiet_since = now;
+            } else if now - connection.quiet_since >= self.config.client_ping_interval {
+                connection.quiet_since = now;
+                connection.unanswered_pings += 1;
+                if connection.unanswered_pings > MAX_UNANSWERED_PINGS {
+                    ended.push((stream, End::Stale));
+                } else {
+                    pinged.push(stream);
+                }
+            }
+        }
+        ended.into_iter().for_each(|(stream, end)| self.end(host, stream, end));
+        pinged.into_iter().for_each(|stream| self.say(now, host, stream, "PING\r\n"));
+        if self.has_news {
+            self.send_news(now, host);
+        }
+    }
+
+    fn send_news(&mut self, now: Tick, host: &mut impl Host) {
+        self.has_news = false;
+        let line = self.info_line();
+        for stream in self.connections.streams() {
+            if self.connections.get(stream).is_some_and(|it| it.takes_updates) {
+                self.say(now, host, stream, &line);
+            }
+        }
+    }
+
+    fn info_line(&self) -> String {
+        let About { server_id, address, max_payload } = &self.about;
+        let is_draining = self.closes_at.is_some();
+        let own = self.config.client_advertise.as_ref().filter(|_| !is_draining);
+        let info = serde_json::json!({
+            "server_id": server_id,
+            "server_name": server_id,
+            "version": env!("CARGO_PKG_VERSION"),
+            "go": "",
+            "proto": 1,
+            "host": address.ip(),
+            "port": address.port(),
+            "headers": true,
+            "max_payload": max_payload,
+            "auth_required": self.access.needs_credentials(),
+            "tls_required": self.access.tls.is_some(),
+            "connect_urls": own.into_iter().chain(&self.neighbours).collect::<Vec<_>>(),
+            "ldm": is_draining,
+        });
+        format!("INFO {info}\r\n")
+    }
+
+    /// Queues whole protocol lines for a client.
+    fn say(&mut self, now: Tick, host: &mut impl Host, stream: StreamId, lines: &str) {
+        let Some(connection) = self.connections.get(stream) else { return };
+        let append = |queue: &mut Vec<u8>| queue.extend_from_slice(lines.as_bytes());
+        let pressure = connection.outlet.write(now, &mut self.budget, host, lines.len(), append);
+        if pressure == Pressure::Overflow {
+            self.end(host, stream, End::SlowConsumer);
+        }
+    }
+
+    #[cold]
+    fn end(&mut self, host: &mut impl Host, stream: StreamId, end: End) {
+        let Some(mut connection) = self.connections.remove(stream) else { return };
+        for id in std::mem::take(&mut connection.subscriptions) {
+            self.subscriptions.remove(&mut connection, id);
+        }
+        match end {
+            End::SlowConsumer => self.tally.drops.slow_consumer += connection.outlet.discard(),
+            End::Left => drop(connection.outlet.discard()),
+            _ => {}
+        }
+        let (text, counter) = end.describe(&mut self.tally.closes);
+        *counter += 1;
+        let last_words = text.map(error_line).unwrap_or_default();
+        connection.outlet.close(&mut self.budget, host, last_words.as_bytes());
+    }
+}

@@ -1,0 +1,124 @@
+//! A shard's subscriptions, and the route that the last subject took through them.
+
+use slab::Slab;
+use smallvec::SmallVec;
+
+use super::connection::{Connection, Connections};
+use super::index::{Index, Place};
+use super::text;
+use crate::io::StreamId;
+
+pub(super) struct Subscription {
+    pub stream: StreamId,
+    pub sid: SmallVec<[u8; 16]>,
+    pub delivered: u64,
+    /// It ends when this many have been delivered.
+    pub limit: u64,
+    place: Place,
+}
+
+/// Where messages on one subject go. Messages come in runs, so the last one is kept.
+#[derive(Default)]
+pub(super) struct Route {
+    /// `HMSG`, the subject and a space. It is empty when the route is out of date.
+    pub head: Vec<u8>,
+    pub targets: Vec<u32>,
+}
+
+const VERB: &[u8] = b"HMSG ";
+
+pub(super) struct Subscriptions {
+    pub all: Slab<Subscription>,
+    pub route: Route,
+    index: Index,
+    hasher: ahash::RandomState,
+    sid_bytes: usize,
+}
+
+impl Subscriptions {
+    pub fn new() -> Self {
+        let hasher = ahash::RandomState::new();
+        Self {
+            all: Slab::new(),
+            route: Route::default(),
+            index: Index::new(),
+            hasher,
+            sid_bytes: 0,
+        }
+    }
+
+    /// Roughly the memory that they take.
+    pub fn bytes(&self) -> usize {
+        self.index.bytes() + self.all.len() * size_of::<Subscription>() + self.sid_bytes
+    }
+
+    pub fn find(&self, owner: &Connection, sid: &[u8]) -> Option<u32> {
+        let has_sid = |id: &u32| self.all[*id as usize].sid[..] == *sid;
+        owner.subscriptions.find(self.hasher.hash_one(sid), has_sid).copied()
+    }
+
+    pub fn pattern(&self, id: u32) -> Vec<u8> {
+        self.index.pattern(self.all[id as usize].place)
+    }
+
+    pub fn insert(&mut self, owner: &mut Connection, pattern: &[u8], sid: &[u8]) {
+        let id = self.all.vacant_key() as u32;
+        let (stream, place) = (owner.outlet.stream, self.index.insert(pattern, id));
+        self.all.insert(Subscription {
+            stream,
+            sid: sid.into(),
+            delivered: 0,
+            limit: u64::MAX,
+            place,
+        });
+        let hash = |id: &u32| self.hasher.hash_one(&self.all[*id as usize].sid[..]);
+        owner.subscriptions.insert_unique(hash(&id), id, hash);
+        self.sid_bytes += sid.len();
+        self.forget_route();
+    }
+
+    pub fn remove(&mut self, owner: &mut Connection, id: u32) {
+        let Subscription { sid, place, .. } = self.all.remove(id as usize);
+        let hash = self.hasher.hash_one(&sid[..]);
+        if let Ok(entry) = owner.subscriptions.find_entry(hash, |each| *each == id) {
+            entry.remove();
+        }
+        if let Some(moved) = self.index.remove(place) {
+            self.all[moved as usize].place = place;
+        }
+        self.sid_bytes -= sid.len();
+        self.forget_route();
+    }
+
+    pub fn forget_route(&mut self) {
+        self.route.head.clear();
+    }
+
+    /// Makes [`Subscriptions::route`] that of `subject`. False means that it is no proper subject.
+    #[inline]
+    pub fn resolve(&mut self, subject: &[u8], connections: &mut Connections) -> bool {
+        let head = &self.route.head;
+        let is_known = head.len() == VERB.len() + subject.len() + 1
+            && head[VERB.len()..head.len() - 1] == *subject;
+        is_known || self.resolve_afresh(subject, connections)
+    }
+
+    fn resolve_afresh(&mut self, subject: &[u8], connections: &mut Connections) -> bool {
+        if !text::is_subject(subject) {
+            return false;
+        }
+        let Route { head, targets } = &mut self.route;
+        head.clear();
+        head.extend_from_slice(VERB);
+        head.extend_from_slice(subject);
+        head.push(b' ');
+        targets.clear();
+        self.index.find(subject, targets);
+        // A wildcard may reach into subjects that its user is denied.
+        targets.retain(|id| {
+            let owner = connections.get(self.all[*id as usize].stream);
+            owner.and_then(|it| it.account.as_ref()).is_some_and(|it| !it.subscribe.denies(subject))
+        });
+        true
+    }
+}

@@ -1,0 +1,116 @@
+//! What may stand in a subject and in a header block, and how messages are written out.
+//!
+//! Clients drop their connection when they meet text that they cannot parse, so the rules are as
+//! strict as the strictest of them: one publisher must not be able to disconnect the subscribers.
+
+use crate::gossip::message::MAX_SUBJECT;
+use crate::gossip::{Message, subject};
+
+const VERSION: &[u8] = b"NATS/1.0";
+const KEY_NAME: &[u8] = b"Nats-Msg-Id";
+/// How a header block starts when the key is its first field.
+pub(super) const KEY_FIRST: &[u8] = b"NATS/1.0\r\nNats-Msg-Id: ";
+pub(super) const BLOCK_END: &[u8] = b"\r\n\r\n";
+
+/// Whether `word` is UTF-8 that can stand in a protocol line as one argument.
+pub(super) fn is_word(word: &[u8]) -> bool {
+    let is_visible = |letter: char| !letter.is_control() && !letter.is_whitespace();
+    !word.is_empty() && str::from_utf8(word).is_ok_and(|text| text.chars().all(is_visible))
+}
+
+/// Whether clients can publish to `subject` and be sent it.
+#[inline]
+pub fn is_subject(subject: &[u8]) -> bool {
+    // One pass without branches settles the usual case: visible ASCII and no wildcard.
+    let (mut is_plain, mut last) = (subject.len() <= MAX_SUBJECT, b'.');
+    for &byte in subject {
+        let is_empty_token = (byte == b'.') & (last == b'.');
+        is_plain &= byte.is_ascii_graphic() & (byte != b'*') & (byte != b'>') & !is_empty_token;
+        last = byte;
+    }
+    (is_plain && last != b'.') || (is_word(subject) && subject::is_literal(subject))
+}
+
+/// Whether clients can subscribe to `pattern`.
+pub fn is_pattern(pattern: &[u8]) -> bool {
+    is_word(pattern) && subject::is_pattern(pattern)
+}
+
+/// Whether `key` can be the value of a header.
+#[inline]
+pub fn is_key(key: &[u8]) -> bool {
+    !key.is_empty() && key.iter().fold(true, |all, byte| all & byte.is_ascii_graphic())
+}
+
+/// The `Nats-Msg-Id` of a header block, empty if it has none, or `None` if the block is malformed.
+#[inline]
+pub(super) fn header_key(block: &[u8]) -> Option<&[u8]> {
+    let fields = block.strip_suffix(BLOCK_END)?;
+    fields.strip_prefix(KEY_FIRST).filter(|key| is_key(key)).or_else(|| search_fields(fields))
+}
+
+fn search_fields(fields: &[u8]) -> Option<&[u8]> {
+    let mut lines = str::from_utf8(fields.strip_prefix(VERSION)?).ok()?.split("\r\n");
+    let is_one_line = |line: &str| memchr::memchr2(b'\r', b'\n', line.as_bytes()).is_none();
+    lines.next().filter(|status| is_one_line(status) && is_status(status))?;
+    let mut key = None;
+    for line in lines {
+        let (name, value) = line.split_once(':').filter(|_| is_one_line(line))?;
+        if !is_key(name.as_bytes()) {
+            return None;
+        }
+        if name.as_bytes().eq_ignore_ascii_case(KEY_NAME) {
+            key.get_or_insert(value.as_bytes().trim_ascii());
+        }
+    }
+    Some(key.unwrap_or_default())
+}
+
+/// Nothing, or a code of three digits with an optional description.
+fn is_status(status: &str) -> bool {
+    match status.trim_start_matches(' ').as_bytes() {
+        [] => true,
+        [b'1'..=b'9', b'0'..=b'9', b'0'..=b'9', rest @ ..] => matches!(rest, [] | [b' ', ..]),
+        _ => false,
+    }
+}
+
+/// Appends what follows the subject or sid in a line: ` [reply] [header length] length`.
+#[inline]
+pub(super) fn write_lengths(reply: &[u8], headers: usize, payload: usize, out: &mut Vec<u8>) {
+    if !reply.is_empty() {
+        out.push(b' ');
+        out.extend_from_slice(reply);
+    }
+    if headers > 0 {
+        write_number(headers, out);
+    }
+    write_number(headers + payload, out);
+    out.extend_from_slice(b"\r\n");
+}
+
+#[inline]
+fn write_number(number: usize, out: &mut Vec<u8>) {
+    out.push(b' ');
+    out.extend(itoa::Buffer::new().format(number).bytes());
+}
+
+/// Appends the `PUB` or `HPUB` for `message`. A key without headers goes as `Nats-Msg-Id`.
+#[inline]
+pub fn write_publication(message: &Message<'_>, out: &mut Vec<u8>) {
+    let headers: &[&[u8]] = match (message.headers, message.key) {
+        ([], []) => &[],
+        ([], key) => &[KEY_FIRST, key, BLOCK_END],
+        (headers, _) => &[headers],
+    };
+    if !headers.is_empty() {
+        out.push(b'H');
+    }
+    out.extend_from_slice(b"PUB ");
+    out.extend_from_slice(message.subject);
+    let header_len = headers.iter().map(|part| part.len()).sum();
+    write_lengths(message.reply, header_len, message.payload.len(), out);
+    headers.iter().for_each(|part| out.extend_from_slice(part));
+    out.extend_from_slice(message.payload);
+    out.extend_from_slice(b"\r\n");
+}
