@@ -3,6 +3,7 @@
 #![doc(hidden)]
 
 pub mod check;
+pub mod load;
 pub mod options;
 pub mod process;
 pub mod progress;

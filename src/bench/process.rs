@@ -70,6 +70,20 @@ impl Tether {
     }
 }
 
+/// User and system time of all the threads of a process so far, to the nanosecond.
+pub fn cpu_time(pid: Pid) -> Result<Duration> {
+    let time = nix::time::clock_getcpuclockid(pid).and_then(|clock| clock.now());
+    Ok(time.with_context(|| format!("cannot read the CPU time of process {pid}"))?.into())
+}
+
+/// The most memory that a process has had resident, in bytes.
+pub fn peak_rss(pid: Pid) -> Result<u64> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+    let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
+    Ok(kib.with_context(|| format!("cannot read the memory use of process {pid}"))? << 10)
+}
+
 /// A child process, killed when this is dropped.
 #[derive(Debug)]
 pub struct Process(pub Child);
@@ -96,18 +110,14 @@ impl Process {
         self.0.try_wait().ok().flatten()
     }
 
-    /// User and system time of all its threads so far, to the nanosecond.
+    /// See [`cpu_time`].
     pub fn cpu_time(&self) -> Result<Duration> {
-        let time = nix::time::clock_getcpuclockid(self.pid()).and_then(|clock| clock.now());
-        Ok(time.context("cannot read the CPU time of a child process")?.into())
+        cpu_time(self.pid())
     }
 
-    /// The most memory that it has had resident, in bytes.
+    /// See [`peak_rss`].
     pub fn peak_rss(&self) -> Result<u64> {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid()))?;
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
-        let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
-        Ok(kib.context("a child process has ended")? << 10)
+        peak_rss(self.pid())
     }
 }
 

@@ -1,6 +1,7 @@
 //! What the tests on real processes share. Declare it as `pub mod support;`: each test program
 //! uses only a part, and public items are not reported as unused.
 
+pub mod load;
 pub mod nats;
 pub mod network;
 pub mod node;

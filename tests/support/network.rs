@@ -41,15 +41,19 @@ impl Network {
 
     /// Plugs in a new host. Its interface is `eth0`.
     pub fn host(&self) -> Host {
+        self.host_at(Ipv4Addr::new(10, 77, 0, self.hosts.load(Ordering::Relaxed) + 1))
+    }
+
+    /// Plugs in a new host with this address, which must lie in 10.0.0.0/8.
+    pub fn host_at(&self, ip: Ipv4Addr) -> Host {
         let number = self.hosts.fetch_add(1, Ordering::Relaxed) + 1;
         let namespace = new_namespace().expect("another namespace can be made");
         let path = format!("/proc/{}/fd/{}", std::process::id(), namespace.as_raw_fd());
-        let host =
-            Host { namespace, key: self.switch.key.clone(), ip: Ipv4Addr::new(10, 77, 0, number) };
+        let host = Host { namespace, key: self.switch.key.clone(), ip };
         self.switch.run(&format!(
             "ip link add port{number} up master bridge0 type veth peer name eth0 netns {path}"
         ));
-        host.run(&format!("ip address add {}/24 dev eth0", host.ip));
+        host.run(&format!("ip address add {}/8 dev eth0", host.ip));
         // With one segment a packet, trains are cut up before they leave, as on a real wire, and
         // a rule or a queue sees each datagram by itself.
         host.run("ip link set eth0 up gso_max_segs 1");
