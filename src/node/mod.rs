@@ -1,1 +1,206 @@
-//! The node module.
+//! A whole node: its config, its start-up, and the handle through which a program uses it.
+
+mod config;
+mod cpus;
+mod faces;
+mod report;
+mod secrets;
+mod start;
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use crate::gossip::{Ban, Keyring, Keys, NodeId};
+use crate::settings::Invalid;
+pub use crate::shard::{Gauge, Queue, ShardReport, Unresponsive};
+use crate::shard::{Lookup, Shards};
+use crate::time::Tick;
+pub use config::{Config, HostPort, NodeConfig};
+pub use cpus::CpuList;
+use faces::Faces;
+pub use report::{Addresses, BanStatus, Report};
+pub use start::Builder;
+
+/// How long a node that is dropped may take to leave.
+const DROP_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_BANS: usize = 4096;
+
+/// Why a node cannot start, or do what was asked.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting, or a file that it names, is wrong.
+    #[error(transparent)]
+    Config(#[from] Invalid),
+    /// A port, a backend or another resource of the host is not to be had.
+    #[error(transparent)]
+    Io(#[from] crate::io::Error),
+    /// The data directory cannot be used.
+    #[error("cannot use the data directory {}: {cause}", path.display())]
+    DataDir {
+        /// The directory.
+        path: PathBuf,
+        /// What went wrong.
+        cause: std::io::Error,
+    },
+    /// A shard is stuck, or the node has stopped.
+    #[error(transparent)]
+    Unresponsive(#[from] Unresponsive),
+    /// The list of bans is full.
+    #[error("{MAX_BANS} bans are in force, which is the most: lift one first")]
+    TooManyBans,
+}
+
+impl Error {
+    fn during(action: &'static str) -> impl Fn(std::io::Error) -> Self {
+        move |cause| crate::io::Error::System { action, cause }.into()
+    }
+}
+
+/// A running node. Threads can share it. Dropping it shuts it down, within five seconds.
+pub struct Node {
+    id: NodeId,
+    addresses: Addresses,
+    shards: Shards,
+    lookup: Lookup,
+    is_draining: AtomicBool,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// As the node was started.
+    config: Config,
+    keys: Keys,
+    bans: Vec<(Ban, Tick)>,
+    faces: Option<Faces>,
+    directory_lock: Option<File>,
+}
+
+impl Node {
+    /// Starts a node. It joins its cluster in the background.
+    pub fn start(config: Config) -> Result<Self, Error> {
+        Self::builder(config).start()
+    }
+
+    /// Prepares a node that needs more than a config, such as a validation hook.
+    pub fn builder(config: Config) -> Builder {
+        Builder::new(config)
+    }
+
+    /// The node's id, which subscribers see as the origin of what is published here.
+    pub fn id(&self) -> NodeId {
+        self.id
+    }
+
+    /// What the node has bound.
+    pub fn addresses(&self) -> Addresses {
+        self.addresses
+    }
+
+    /// Whether every shard's thread is alive.
+    pub fn is_running(&self) -> bool {
+        self.shards.are_running()
+    }
+
+    /// Whether every lane has a neighbour, or needs none, and the node is not shutting down.
+    pub fn is_ready(&self) -> bool {
+        self.shards.are_ready() && !self.is_draining.load(Ordering::Relaxed) && self.is_running()
+    }
+
+    /// Asks each shard for its state, and waits for at most `timeout`.
+    pub fn report(&self, timeout: Duration) -> Result<Report, Error> {
+        let shards = self.shards.report(timeout)?;
+        let (now, state) = (self.shards.now(), self.state());
+        let ids = |ring: &Keyring| ring.keys().iter().map(|key| key.id().to_string()).collect();
+        let status = |&(ban, until): &(Ban, Tick)| BanStatus {
+            ban,
+            seconds_left: (until != Tick::NEVER).then(|| (until - now).as_secs_f64()),
+        };
+        Ok(Report {
+            id: self.id,
+            cluster: state.config.gossip.cluster.clone(),
+            addresses: self.addresses,
+            uptime_seconds: (now - Tick::ZERO).as_secs_f64(),
+            ready: self.is_ready(),
+            draining: self.is_draining.load(Ordering::Relaxed),
+            keys: ids(&state.keys.cluster),
+            gateway_keys: ids(&state.keys.gateway),
+            bans: state.bans.iter().filter(|(_, until)| *until > now).map(status).collect(),
+            shards,
+        })
+    }
+
+    /// Reads the key and credential files again, and takes over the seeds and gateways of `config`.
+    /// If any of that is wrong, nothing changes. Returns the changed settings that need a restart.
+    pub fn reload(&self, config: &Config) -> Result<Vec<&'static str>, Error> {
+        config.check()?;
+        let mut state = self.state();
+        // The new keys must suit the addresses that are in use, whatever the new config says.
+        let NodeConfig { listen, advertise, .. } = state.config.node;
+        NodeConfig { listen, advertise, ..config.node.clone() }.check_addresses()?;
+        let contacts = start::contacts(&config.node, &self.lookup, &self.shards.wakers())?;
+        if let Some(faces) = &state.faces {
+            faces.reload(config, &self.shards)?;
+        }
+        state.keys = contacts.keys.clone();
+        self.shards.set_contacts(contacts)?;
+        let mut changed = state.config.differences(config);
+        changed.retain(|name| !faces::RELOADABLE.contains(name));
+        Ok(changed)
+    }
+
+    /// Ends the links to a peer and refuses new ones, for `duration` or until the node stops.
+    pub fn ban(&self, ban: Ban, duration: Option<Duration>) -> Result<(), Error> {
+        let until = duration.map_or(Tick::NEVER, |duration| self.shards.now() + duration);
+        self.set_ban(ban, Some(until)).map(drop)
+    }
+
+    /// Lifts a ban. Returns whether it was in force.
+    pub fn unban(&self, ban: Ban) -> Result<bool, Error> {
+        self.set_ban(ban, None)
+    }
+
+    fn set_ban(&self, ban: Ban, until: Option<Tick>) -> Result<bool, Error> {
+        let ban = match ban {
+            Ban::Address(ip) => Ban::Address(ip.to_canonical()),
+            node => node,
+        };
+        let (now, bans) = (self.shards.now(), &mut self.state().bans);
+        bans.retain(|(_, until)| *until > now);
+        let was_banned = bans.extract_if(.., |(held, _)| *held == ban).count() > 0;
+        if until.is_some() && bans.len() >= MAX_BANS {
+            return Err(Error::TooManyBans);
+        }
+        bans.extend(until.map(|until| (ban, until)));
+        self.shards.set_bans(bans.clone())?;
+        Ok(was_banned)
+    }
+
+    /// Refuses new publications, hands the accepted ones to the cluster, tells clients and
+    /// neighbours, and stops. Returns whether that was all done within `timeout`.
+    ///
+    /// Called again while it is under way, it stops the node at once.
+    pub fn shutdown(&self, timeout: Duration) -> bool {
+        let is_first = !self.is_draining.swap(true, Ordering::Relaxed);
+        let is_clean = is_first && self.shards.drain(timeout);
+        // The lock makes a second caller wait until the shards have really stopped.
+        let mut state = self.state();
+        self.shards.stop();
+        state.faces = None;
+        state.directory_lock = None;
+        is_clean
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.shutdown(DROP_TIMEOUT);
+    }
+}

@@ -1,0 +1,201 @@
+//! Everything that can be set on a node, gathered from the groups that each part declares.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::cpus::{self, CpuList};
+use super::secrets;
+use crate::settings::{Invalid, Settings, Value, settings};
+use crate::{client, gossip, health, io};
+
+/// A node's settings. The default is a cluster of one, on loopback.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Config {
+    /// Addresses, keys, cores and storage.
+    pub node: NodeConfig,
+    /// How packets are moved.
+    pub io: io::Config,
+    /// Links, membership and broadcast.
+    pub gossip: gossip::Config,
+    /// How failed neighbours are detected.
+    pub health: health::Config,
+    /// The NATS port.
+    pub client: client::Config,
+}
+
+settings! {
+    /// A node's addresses, keys, cores and storage.
+    pub struct NodeConfig {
+        /// Where gossip listens, on UDP and TCP. Anything but loopback needs a key file.
+        listen: SocketAddr = SocketAddr::from(([127, 0, 0, 1], 7740)),
+        /// Where peers reach this node, if a port mapping or NAT is in between.
+        /// With off, they use the address that they see and the port that it listens on.
+        advertise: Option<SocketAddr> = None,
+        /// A node through which to join the cluster. Names are resolved afresh on each try.
+        seed: Vec<HostPort> = Vec::new(),
+        /// Cluster keys, one a line: the first is used, and all are accepted.
+        key_file: Option<PathBuf> = None,
+        /// A node of another cluster to exchange messages with.
+        gateway: Vec<HostPort> = Vec::new(),
+        /// Keys that admit gateways, one a line. Both ends need one.
+        gateway_key_file: Option<PathBuf> = None,
+        /// Threads, each pinned to a CPU. With off: one for each allowed CPU, and at most one for each lane.
+        shards: Option<usize> = None,
+        /// The CPUs to run shards on, such as 2,4-7. With off: those that the process is allowed.
+        cpus: Option<CpuList> = None,
+        /// Where the node keeps its key, the block log and DHT contacts. With off, it stores nothing
+        /// and has a new id at each start.
+        data_dir: Option<PathBuf> = None,
+        /// How long a message's key is remembered, so that a repeat is dropped.
+        dedup_window: Duration = Duration::from_secs(120) => Duration::from_secs(1)..=Duration::from_secs(604_800),
+        /// The message keys that one window may bring. Each takes 32 bytes, once keys are in use.
+        /// Beyond it, some are forgotten early, and counted.
+        dedup_keys: usize = 4 << 20 => 1024..=1 << 32,
+        /// How long a new gossip connection may stay silent.
+        greeting_timeout: Duration = Duration::from_secs(5) => Duration::from_millis(100)..=Duration::from_secs(600),
+        /// The most new gossip connections that may be silent at once. The oldest makes room.
+        max_greetings: usize = 256 => 64..=65_536,
+    }
+}
+
+impl Config {
+    /// Each group of settings, under a heading.
+    pub fn groups(&mut self) -> Vec<(&'static str, &mut dyn Settings)> {
+        vec![
+            ("Node", &mut self.node),
+            ("I/O", &mut self.io),
+            ("Gossip", &mut self.gossip),
+            ("Failure detection", &mut self.health),
+            ("Clients", &mut self.client),
+        ]
+    }
+
+    /// Checks every setting, and reads the files that they name. It binds and changes nothing.
+    pub fn check(&self) -> Result<(), Invalid> {
+        self.clone().groups().iter().try_for_each(|(_, group)| group.check_ranges())?;
+        self.gossip.validate()?;
+        self.node.check_addresses()?;
+        self.client.validate()?;
+        client::Access::load(&self.client)?;
+        cpus::choose(&self.node, self.gossip.lanes)?;
+        secrets::read_keys(&self.node)?;
+        Ok(())
+    }
+
+    /// The names of the settings in which `other` differs.
+    pub(super) fn differences(&self, other: &Self) -> Vec<&'static str> {
+        let values = |config: &Self| {
+            let mut config = config.clone();
+            let fields = config.groups().into_iter().flat_map(|(_, group)| group.fields());
+            fields.map(|field| (field.name, field.value.get())).collect::<Vec<_>>()
+        };
+        let pairs = values(self).into_iter().zip(values(other));
+        pairs.filter(|(ours, theirs)| ours != theirs).map(|((name, _), _)| name).collect()
+    }
+}
+
+impl NodeConfig {
+    pub(super) fn check_addresses(&self) -> Result<(), Invalid> {
+        let mut addresses = vec![("listen", self.listen)];
+        addresses.extend(self.advertise.map(|address| ("advertise", address)));
+        for (name, peers) in [("seed", &self.seed), ("gateway", &self.gateway)] {
+            for peer in peers {
+                HostPort::parse(&peer.0).map_err(|reason| invalid(name, reason))?;
+                addresses.extend(peer.address().map(|address| (name, address)));
+            }
+        }
+        for (name, address) in addresses {
+            let ip = address.ip().to_canonical();
+            if ip.is_multicast() || (ip.is_unspecified() && name != "listen") {
+                return Err(invalid(name, format!("{address} is not the address of one host")));
+            }
+            if self.key_file.is_none() && !ip.is_loopback() {
+                let fix = "make one with `bruit keygen` and name it with --key-file";
+                let reason =
+                    format!("{address} is not on loopback, so it needs a cluster key: {fix}");
+                return Err(invalid(name, reason));
+            }
+        }
+        if !self.gateway.is_empty() && self.gateway_key_file.is_none() {
+            return Err(invalid("gateway", "needs --gateway-key-file, at both ends"));
+        }
+        Ok(())
+    }
+
+    /// The address that peers are told, given the one that was bound. Port 0 stands for the bound port.
+    pub(super) fn advertised(&self, bound: SocketAddr) -> SocketAddr {
+        let address = self.advertise.unwrap_or(bound);
+        let port = if address.port() == 0 { bound.port() } else { address.port() };
+        SocketAddr::new(address.ip().to_canonical(), port)
+    }
+
+    /// A socket on loopback reaches nothing else, so a node that listens there and may have to dial
+    /// further does so from the wildcard.
+    pub(super) fn dial_from(&self) -> IpAddr {
+        let is_local = |peer: &HostPort| peer.address().is_some_and(is_loopback);
+        let dials_out =
+            self.key_file.is_some() && !self.seed.iter().chain(&self.gateway).all(is_local);
+        if dials_out && is_loopback(self.listen) { IpAddr::from([0; 4]) } else { self.listen.ip() }
+    }
+}
+
+pub(super) fn is_loopback(address: SocketAddr) -> bool {
+    address.ip().to_canonical().is_loopback()
+}
+
+pub(super) fn invalid(name: &str, reason: impl Into<String>) -> Invalid {
+    Invalid { name: name.to_owned(), reason: reason.into() }
+}
+
+/// A host's name or address, with a port: `relay.example.com:7740`, `10.0.0.1:7740` or `[::1]:7740`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostPort(String);
+
+impl HostPort {
+    fn address(&self) -> Option<SocketAddr> {
+        self.0.parse().ok()
+    }
+}
+
+impl From<SocketAddr> for HostPort {
+    fn from(address: SocketAddr) -> Self {
+        Self(address.to_string())
+    }
+}
+
+/// The text is checked with the rest of the config.
+impl From<&str> for HostPort {
+    fn from(text: &str) -> Self {
+        Self(text.to_owned())
+    }
+}
+
+impl fmt::Display for HostPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+impl Value for HostPort {
+    const HINT: &'static str = "HOST:PORT";
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let is_name = |host: &str| {
+            let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
+            (1..=254).contains(&host.len()) && host.bytes().all(is_allowed)
+        };
+        let is_valid = text.rsplit_once(':').is_some_and(|(host, port)| {
+            port.parse::<u16>().is_ok_and(|port| port != 0)
+                && (is_name(host) || text.parse::<SocketAddr>().is_ok())
+        });
+        let expected = "expected a host and a port, such as relay.example.com:7740 or [::1]:7740";
+        is_valid.then(|| text.into()).ok_or_else(|| expected.to_owned())
+    }
+
+    fn show(&self) -> Vec<String> {
+        vec![self.0.clone()]
+    }
+}

@@ -1,0 +1,33 @@
+//! Where the protocols beside gossip are installed on the shards, and reloaded.
+
+use super::{Addresses, Config, Error};
+use crate::gossip::Profile;
+use crate::shard::{Builder, Lookup, Shards};
+
+/// What a face may use, and fill in, while the node starts.
+pub(super) struct Site<'a> {
+    pub config: &'a Config,
+    pub shards: &'a mut Builder,
+    pub profile: &'a mut Profile,
+    pub addresses: &'a mut Addresses,
+    /// For [`Names::new`](crate::shard::Names::new).
+    pub lookup: &'a Lookup,
+}
+
+/// The settings that a reload applies. Any other needs a restart.
+pub(super) const RELOADABLE: &[&str] = &["seed", "key_file", "gateway", "gateway_key_file"];
+
+/// What the faces keep outside the shards. It is dropped after the shards have stopped.
+pub(super) struct Faces {}
+
+impl Faces {
+    /// Binds each face that is on, and installs its services.
+    pub fn install(site: &mut Site<'_>) -> Result<Self, Error> {
+        Ok(Self {})
+    }
+
+    /// Applies a config that has passed its check. Read every file before changing anything.
+    pub fn reload(&self, config: &Config, shards: &Shards) -> Result<(), Error> {
+        Ok(())
+    }
+}

@@ -1,0 +1,132 @@
+//! Starts a node: checks its config, binds its ports and launches its shards.
+
+use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::config::{HostPort, NodeConfig, is_loopback};
+use super::faces::{Faces, Site};
+use super::{Addresses, Config, Error, Node, State, cpus, secrets};
+use crate::dedup::Table;
+use crate::gossip::{Identity, Message, NodeId, Profile};
+use crate::io::{Udp, Waker, socket};
+use crate::shard::{self, Contacts, Gossip, Hook, Lookup, Names, system_lookup};
+
+/// A node that has yet to start. [`Node::builder`] makes one.
+#[must_use]
+pub struct Builder {
+    config: Config,
+    hook: Option<Hook>,
+    lookup: Lookup,
+}
+
+impl Builder {
+    pub(super) fn new(config: Config) -> Self {
+        Self { config, hook: None, lookup: system_lookup() }
+    }
+
+    /// Sets the hook that sees each message from another node, with its publisher, before it is
+    /// delivered or forwarded here. A message is refused if the hook returns false or panics.
+    ///
+    /// The hook runs off the shards, on one thread for each. While it is slow, messages wait, but
+    /// the node keeps its neighbours and goes on publishing.
+    pub fn validate(
+        mut self,
+        hook: impl Fn(NodeId, &Message<'_>) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.hook = Some(Arc::new(hook));
+        self
+    }
+
+    /// Resolves `HOST:PORT` names with `lookup` in place of the system's resolver, for example to
+    /// find seeds through service discovery. It may block: each name has a thread of its own.
+    pub fn resolver(
+        mut self,
+        lookup: impl Fn(&str) -> io::Result<Vec<std::net::SocketAddr>> + Send + Sync + 'static,
+    ) -> Self {
+        self.lookup = Arc::new(lookup);
+        self
+    }
+
+    /// Starts the node. It joins its cluster in the background.
+    pub fn start(self) -> Result<Node, Error> {
+        let Self { config, hook, lookup } = self;
+        config.check()?;
+        let own = &config.node;
+        let cpus = cpus::choose(own, config.gossip.lanes)?;
+        let port = socket::listen(own.listen, cpus.len(), &config.io)?;
+        let (identity, directory_lock) = match &own.data_dir {
+            None => (Identity::generate(), None),
+            Some(path) => secrets::lock_directory(path)
+                .and_then(|lock| Ok((secrets::load_identity(path)?, Some(lock))))
+                .map_err(|cause| Error::DataDir { path: path.clone(), cause })?,
+        };
+        let id = identity.id();
+        let mut profile =
+            Profile::new(identity, config.gossip.clone(), own.advertised(port.address));
+        profile.receive_buffer = port.udp.iter().map(Udp::receive_buffer).min().unwrap_or(0);
+        profile.is_screened = hook.is_some();
+
+        let mut builder = shard::Builder::new(&cpus, &config.io)?;
+        let mut addresses = Addresses { listen: port.address, client: None, dht: None, dlt: None };
+        let faces = Faces::install(&mut Site {
+            config: &config,
+            shards: &mut builder,
+            profile: &mut profile,
+            addresses: &mut addresses,
+            lookup: &lookup,
+        })?;
+        let contacts = contacts(own, &lookup, &builder.wakers())?;
+        let keys = contacts.keys.clone();
+        let shards = builder.start(Gossip {
+            port,
+            dial_from: own.dial_from(),
+            profile,
+            contacts,
+            recent_keys: Table::new(own.dedup_keys, own.dedup_window)
+                .map_err(Error::during("reserve memory for dedup_keys"))?,
+            hook,
+            greeting_timeout: own.greeting_timeout,
+            max_greetings: own.max_greetings,
+        })?;
+        // A shard answers after its first turn, so a node without seeds is ready from here on.
+        shards.report(Duration::MAX)?;
+        let state = State { config, keys, bans: Vec::new(), faces: Some(faces), directory_lock };
+        Ok(Node {
+            id,
+            addresses,
+            shards,
+            lookup,
+            is_draining: AtomicBool::new(false),
+            state: Mutex::new(state),
+        })
+    }
+}
+
+/// Reads the key files and starts to resolve the seeds and gateways.
+pub(super) fn contacts(
+    config: &NodeConfig,
+    lookup: &Lookup,
+    wakers: &[Waker],
+) -> Result<Contacts, Error> {
+    let keys = secrets::read_keys(config)?;
+    let lookup =
+        if keys.cluster.is_empty() { loopback_only(lookup.clone()) } else { lookup.clone() };
+    let resolve = |peers: &[HostPort]| {
+        let names: Vec<String> = peers.iter().map(HostPort::to_string).collect();
+        Names::new(&names, &lookup, wakers).map_err(Error::during("start a thread"))
+    };
+    Ok(Contacts { keys, seeds: resolve(&config.seed)?, gateways: resolve(&config.gateway)? })
+}
+
+fn loopback_only(lookup: Lookup) -> Lookup {
+    Arc::new(move |name| {
+        let mut addresses = lookup(name)?;
+        addresses.retain(|address| is_loopback(*address));
+        if addresses.is_empty() {
+            return Err(io::Error::other("it is not on loopback, so it needs --key-file"));
+        }
+        Ok(addresses)
+    })
+}

@@ -1,0 +1,101 @@
+//! Deliveries packed into one buffer, so that they cross between threads together.
+
+use std::ops::Range;
+
+use crate::gossip::{Delivery, Gap, Message, NodeId, Run};
+
+/// A buffer that a huge message has stretched beyond this is not kept.
+const MAX_SPARE_BYTES: usize = 4 << 20;
+
+/// Runs and gaps in order, each with a byte that means what its writer wants.
+#[derive(Default)]
+pub(crate) struct Batch {
+    records: Vec<u8>,
+    entries: Vec<(Entry, u8)>,
+    /// The last record's subject, unless the last entry was added whole.
+    subject: Option<Range<usize>>,
+}
+
+#[derive(Clone, Copy)]
+enum Entry {
+    Run { origin: NodeId, hops: u8, start: usize, end: usize },
+    Gap(Gap),
+}
+
+impl Batch {
+    /// The memory in use.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.records.len() + size_of_val(self.entries.as_slice())
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn clear(&mut self) {
+        self.records.clear();
+        self.records.shrink_to(MAX_SPARE_BYTES);
+        self.entries.clear();
+        self.subject = None;
+    }
+
+    /// Adds a copy of `delivery`.
+    pub fn push(&mut self, delivery: Delivery<'_>, mark: u8) {
+        let entry = match delivery {
+            Delivery::Gap(gap) => Entry::Gap(gap),
+            Delivery::Run(Run { origin, hops, records }) => {
+                let start = self.records.len();
+                self.records.extend_from_slice(records);
+                Entry::Run { origin, hops, start, end: self.records.len() }
+            }
+        };
+        self.entries.push((entry, mark));
+        self.subject = None;
+    }
+
+    /// Adds one message, to the last run if that is of the same kind.
+    #[inline]
+    pub fn push_message(&mut self, origin: NodeId, hops: u8, message: &Message<'_>, mark: u8) {
+        let start = self.records.len();
+        let subject = match (self.entries.last(), &self.subject) {
+            (Some((Entry::Run { origin: from, hops: over, .. }, marked)), Some(subject))
+                if (*from, *over, *marked) == (origin, hops, mark) =>
+            {
+                Some(&self.records[subject.clone()])
+            }
+            _ => {
+                self.entries.push((Entry::Run { origin, hops, start, end: start }, mark));
+                None
+            }
+        };
+        let is_new_subject = subject != Some(message.subject);
+        message.write_record(is_new_subject, &mut self.records);
+        if is_new_subject {
+            // A subject comes after the flags and its own length.
+            self.subject = Some(start + 3..start + 3 + message.subject.len());
+        }
+        if let Some((Entry::Run { end, .. }, _)) = self.entries.last_mut() {
+            *end = self.records.len();
+        }
+    }
+
+    /// The delivery at `index`, with its mark.
+    #[inline]
+    pub fn get(&self, index: usize) -> Option<(Delivery<'_>, u8)> {
+        let (entry, mark) = *self.entries.get(index)?;
+        let delivery = match entry {
+            Entry::Gap(gap) => Delivery::Gap(gap),
+            Entry::Run { origin, hops, start, end } => {
+                Delivery::Run(Run { origin, hops, records: &self.records[start..end] })
+            }
+        };
+        Some((delivery, mark))
+    }
+
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = (Delivery<'_>, u8)> {
+        (0..).map_while(|index| self.get(index))
+    }
+}

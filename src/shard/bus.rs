@@ -1,0 +1,179 @@
+//! Carries deliveries from the shard where they arise to every shard that has subscribers.
+//!
+//! A shard fills one batch and lends it to each of the others through a ring for that pair. It has
+//! only so many batches to lend, so a shard that falls behind holds the rest back, and nothing is lost.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
+
+use crossbeam::utils::CachePadded;
+use rtrb::{Consumer, Producer, RingBuffer};
+
+use super::batch::Batch;
+use crate::io::Waker;
+
+/// A batch is sent at the end of a turn, or when it reaches this size.
+const BATCH_BYTES: usize = 64 << 10;
+/// The most batches that a shard has out at once.
+pub(super) const MAX_LENT: usize = 64;
+/// No further batch is lent while this many bytes are out.
+const MAX_LENT_BYTES: usize = 4 << 20;
+
+struct Shared {
+    /// A bit for each shard that has subscribers.
+    subscribed: CachePadded<AtomicU64>,
+    /// Whether each shard waits for a batch to come back.
+    is_starved: Vec<CachePadded<AtomicBool>>,
+    wakers: Vec<Waker>,
+}
+
+/// One shard's end of the bus.
+pub(super) struct Port {
+    shard: usize,
+    shared: Arc<Shared>,
+    outgoing: Vec<Producer<Arc<Batch>>>,
+    incoming: Vec<Consumer<Arc<Batch>>>,
+    open: Batch,
+    /// Whether the open batch holds something for this shard's own services.
+    is_open_for_self: bool,
+    lent: VecDeque<Arc<Batch>>,
+    lent_bytes: usize,
+    spare: Vec<Arc<Batch>>,
+}
+
+/// Joins at most 64 shards.
+pub(super) fn ports(wakers: &[Waker]) -> Vec<Port> {
+    let shared = Arc::new(Shared {
+        subscribed: CachePadded::default(),
+        is_starved: wakers.iter().map(|_| CachePadded::default()).collect(),
+        wakers: wakers.to_vec(),
+    });
+    let port = |shard| Port {
+        shard,
+        shared: shared.clone(),
+        outgoing: Vec::new(),
+        incoming: Vec::new(),
+        open: Batch::default(),
+        is_open_for_self: false,
+        lent: VecDeque::with_capacity(MAX_LENT),
+        lent_bytes: 0,
+        spare: Vec::with_capacity(MAX_LENT),
+    };
+    let mut ports: Vec<Port> = (0..wakers.len()).map(port).collect();
+    for from in 0..ports.len() {
+        for to in 0..ports.len() {
+            let (producer, consumer) = RingBuffer::new(MAX_LENT);
+            ports[from].outgoing.push(producer);
+            ports[to].incoming.push(consumer);
+        }
+    }
+    ports
+}
+
+impl Port {
+    pub fn wakers(&self) -> &[Waker] {
+        &self.shared.wakers
+    }
+
+    pub fn set_subscribed(&self, is_subscribed: bool) {
+        if is_subscribed {
+            self.shared.subscribed.fetch_or(1 << self.shard, Ordering::SeqCst);
+        } else {
+            self.shared.subscribed.fetch_and(!(1 << self.shard), Ordering::SeqCst);
+        }
+    }
+
+    /// Whether any other shard has subscribers.
+    #[inline]
+    pub fn has_audience(&self) -> bool {
+        self.audience() != 0
+    }
+
+    #[inline]
+    fn audience(&self) -> u64 {
+        self.shared.subscribed.load(Ordering::Acquire) & !(1 << self.shard)
+    }
+
+    /// Whether the open batch takes more. If not, the shard is woken once it does.
+    #[inline]
+    pub fn has_room(&mut self) -> bool {
+        self.open.size() < BATCH_BYTES || self.flush()
+    }
+
+    /// The batch to add to, after [`Port::has_room`]. `for_self` has it come back to this shard too.
+    #[inline]
+    pub fn open(&mut self, for_self: bool) -> &mut Batch {
+        self.is_open_for_self |= for_self;
+        &mut self.open
+    }
+
+    /// Sends the open batch. Returns false if it must wait for others to come back.
+    pub fn flush(&mut self) -> bool {
+        if self.open.is_empty() {
+            return true;
+        }
+        if !self.reclaim() {
+            self.shared.is_starved[self.shard].store(true, Ordering::Relaxed);
+            // Pairs with the fence in `give_back`: either this sees the batch, or that sees the flag.
+            fence(Ordering::SeqCst);
+            if !self.reclaim() {
+                return false;
+            }
+        }
+        let mut batch = self.spare.pop().unwrap_or_default();
+        let content = Arc::get_mut(&mut batch).expect("a spare batch is not shared");
+        std::mem::swap(content, &mut self.open);
+        let for_self = u64::from(std::mem::take(&mut self.is_open_for_self)) << self.shard;
+        let audience = self.audience() | for_self;
+        for (shard, ring) in self.outgoing.iter_mut().enumerate() {
+            if audience & (1 << shard) != 0 {
+                let is_pushed = ring.push(batch.clone()).is_ok();
+                debug_assert!(is_pushed, "a ring holds every batch that can be lent");
+                self.shared.wakers[shard].wake();
+            }
+        }
+        self.lent_bytes += batch.size();
+        self.lent.push_back(batch);
+        true
+    }
+
+    /// Takes back the batches that everyone has read. Returns whether another may be lent.
+    fn reclaim(&mut self) -> bool {
+        while let Some(batch) = self.lent.front_mut().and_then(Arc::get_mut) {
+            self.lent_bytes -= batch.size();
+            batch.clear();
+            self.spare.extend(self.lent.pop_front());
+        }
+        self.lent.len() < MAX_LENT && self.lent_bytes < MAX_LENT_BYTES
+    }
+
+    /// The next batch from shard `from`. Hand it to [`Port::give_back`] afterwards.
+    pub fn receive(&mut self, from: usize) -> Option<Arc<Batch>> {
+        self.incoming[from].pop().ok()
+    }
+
+    pub fn give_back(&self, from: usize, batch: Arc<Batch>) {
+        drop(batch);
+        fence(Ordering::SeqCst);
+        let is_starved = &self.shared.is_starved[from];
+        if is_starved.load(Ordering::Relaxed) && is_starved.swap(false, Ordering::Relaxed) {
+            self.shared.wakers[from].wake();
+        }
+    }
+
+    /// The batches that wait to be received from shard `from`.
+    pub fn waiting(&self, from: usize) -> usize {
+        self.incoming[from].slots()
+    }
+
+    pub fn has_input(&self) -> bool {
+        self.incoming.iter().any(|ring| !ring.is_empty())
+    }
+
+    /// This shard's batches that are not yet read everywhere.
+    pub fn backlog(&mut self) -> usize {
+        self.reclaim();
+        self.lent.len() + usize::from(!self.open.is_empty())
+    }
+}

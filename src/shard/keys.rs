@@ -1,0 +1,73 @@
+//! Drops messages whose key was seen before, anywhere on this node.
+
+use std::sync::Arc;
+
+use super::batch::Batch;
+use crate::dedup::{Key, Sighting, Table};
+use crate::gossip::{Delivery, Message, Run};
+use crate::time::Tick;
+
+/// One shard's use of the node's table.
+pub(super) struct KeyFilter {
+    table: Arc<Table>,
+    /// The keys of the run at hand, and then whether each is a repeat.
+    keys: Vec<(Key, bool)>,
+    kept: Batch,
+    pub early_evictions: u64,
+    pub repeats_at_delivery: u64,
+}
+
+impl KeyFilter {
+    pub fn new(table: Arc<Table>) -> Self {
+        let kept = Batch::default();
+        Self { table, keys: Vec::new(), kept, early_evictions: 0, repeats_at_delivery: 0 }
+    }
+
+    #[inline]
+    pub fn key(&self, message: &Message<'_>) -> Option<Key> {
+        (!message.key.is_empty()).then(|| self.table.key(message.subject, message.key))
+    }
+
+    #[inline]
+    pub fn prefetch(&self, message: &Message<'_>) {
+        self.key(message);
+    }
+
+    #[inline]
+    pub fn contains(&self, now: Tick, key: Key) -> bool {
+        self.table.contains(now, key)
+    }
+
+    /// Notes the key, and says whether it is new.
+    #[inline]
+    pub fn admit(&mut self, now: Tick, key: Key) -> bool {
+        let sighting = self.table.insert(now, key);
+        self.early_evictions += u64::from(sighting == Sighting::FirstEvicting);
+        sighting != Sighting::Repeat
+    }
+
+    /// What is left of `run` without its repeats. It is copied only if it has some.
+    pub fn filter<'a>(&'a mut self, now: Tick, run: Run<'a>) -> Option<Delivery<'a>> {
+        let mut keys = std::mem::take(&mut self.keys);
+        keys.clear();
+        keys.extend(run.messages().filter_map(|message| Some((self.key(&message)?, false))));
+        let mut repeats = 0;
+        for (key, is_repeat) in &mut keys {
+            *is_repeat = !self.admit(now, *key);
+            repeats += u64::from(*is_repeat);
+        }
+        self.keys = keys;
+        if repeats == 0 {
+            return Some(Delivery::Run(run));
+        }
+        self.repeats_at_delivery += repeats;
+        self.kept.clear();
+        let mut verdicts = self.keys.iter().map(|(_, is_repeat)| *is_repeat);
+        for message in run.messages() {
+            if message.key.is_empty() || verdicts.next() == Some(false) {
+                self.kept.push_message(run.origin, run.hops, &message, 0);
+            }
+        }
+        self.kept.get(0).map(|(delivery, _)| delivery)
+    }
+}

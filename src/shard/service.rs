@@ -1,0 +1,151 @@
+//! How a protocol other than gossip plugs into a shard's loop.
+
+use std::any::Any;
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+
+use super::owners::{Owner, Owners};
+use super::report::ShardReport;
+use super::switch::Switch;
+use crate::gossip::{self, Gap, Message, PublishError, Run};
+use crate::io::{Event, Outbox, StreamId, Streams};
+use crate::time::Tick;
+
+/// Where subscribers find gap notices, as JSON.
+pub const GAP_SUBJECT: &str = "$BRUIT.gap";
+
+/// One shard's part of a protocol. No method may block.
+///
+/// A turn of the loop is: input ([`handle_io`](Self::handle_io)), deliveries
+/// ([`handle_run`](Self::handle_run)), then [`turn`](Self::turn). What was written to streams and
+/// to the outbox leaves right afterwards.
+pub(crate) trait Service: Any + Send {
+    /// Called once, on the shard's thread, before anything else.
+    fn start(&mut self, _cx: &mut Context<'_>) {}
+
+    /// Takes an event of one of the service's own sockets, listeners or streams.
+    fn handle_io(&mut self, _cx: &mut Context<'_>, _event: Event<'_>) {}
+
+    /// Called in every turn, so it must be cheap when there is nothing to do. Returns when the
+    /// service next needs one. A turn also follows any use of the shard's waker, and comes as soon
+    /// as a publication that was told [`PublishError::Busy`] is worth trying again.
+    fn turn(&mut self, cx: &mut Context<'_>) -> Tick;
+
+    /// Whether it wants deliveries. While no service of a node does, they cost nothing.
+    fn is_subscribed(&self) -> bool {
+        false
+    }
+
+    /// Whether deliveries to this shard should wait, which holds publishers back. The service must
+    /// bound how long it says so.
+    fn is_behind(&self) -> bool {
+        false
+    }
+
+    /// Takes messages from other nodes, other shards and other services, with repeated keys left
+    /// out. What it published itself does not come back.
+    fn handle_run(&mut self, _now: Tick, _streams: &mut Streams, _run: Run<'_>) {}
+
+    /// Takes a gap notice, by default as a message on [`GAP_SUBJECT`].
+    fn handle_gap(&mut self, now: Tick, streams: &mut Streams, gap: Gap) {
+        let json = serde_json::to_vec(&gap).expect("a gap is plain data");
+        let mut records = Vec::new();
+        Message::new(GAP_SUBJECT, &json).write_record(true, &mut records);
+        let origin = gap.origin.unwrap_or_default();
+        self.handle_run(now, streams, Run { origin, hops: 0, records: &records });
+    }
+
+    /// Takes an event of one of this shard's lanes.
+    fn handle_lane_event(&mut self, _lane: u8, _event: &gossip::Event) {}
+
+    /// The node is about to leave: take on no new work, and publish what was accepted. The lanes
+    /// take publications until every service is drained, or until `deadline`.
+    fn drain(&mut self, _cx: &mut Context<'_>, _deadline: Tick) {}
+
+    /// Whether it has nothing left to publish.
+    fn is_drained(&self) -> bool {
+        true
+    }
+
+    /// The last call. What it writes to streams is still sent, if the peers take it soon.
+    fn stop(&mut self, _cx: &mut Context<'_>) {}
+
+    /// Adds the service's counters, gauges, queues and details.
+    fn report(&self, now: Tick, report: &mut ShardReport);
+}
+
+/// One of the lanes of a shard. Messages keep their order within a lane.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct LaneSlot(pub(super) u8);
+
+/// What became of an accepted message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Published {
+    /// It is on its way to everyone but the publishing service's own subscribers on this shard.
+    /// The service hands it to those itself.
+    Fresh,
+    /// Its key was seen before, so it goes nowhere.
+    Repeat,
+}
+
+/// Which shards get a listener's connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Placement {
+    /// The shard that listens.
+    Here,
+    /// Each in turn. The service must be installed on all of them.
+    Spread,
+}
+
+/// What a service may use of its shard.
+pub(crate) struct Context<'a> {
+    /// The time of this turn. All shards share one clock.
+    pub now: Tick,
+    /// Datagrams to send.
+    pub outbox: &'a mut Outbox,
+    /// The shard's connections. Open them through the context, so that their events find the service.
+    pub streams: &'a mut Streams,
+    pub(super) owners: &'a mut Owners,
+    pub(super) switch: &'a mut Switch,
+    pub(super) service: u8,
+}
+
+impl Context<'_> {
+    /// Reports each connection as an [`Event::Accepted`], whose stream is not open until it is
+    /// passed to [`Context::adopt`].
+    pub fn listen(&mut self, listener: TcpListener, placement: Placement) {
+        self.streams.listen(listener);
+        self.owners.listeners.push(Some((self.service, placement)));
+    }
+
+    /// See [`Streams::adopt`].
+    pub fn adopt(&mut self, socket: std::net::TcpStream) -> io::Result<StreamId> {
+        self.streams.adopt(socket).inspect(|id| self.owners.set(*id, Owner::Service(self.service)))
+    }
+
+    /// See [`Streams::connect`].
+    pub fn connect(&mut self, to: SocketAddr) -> io::Result<StreamId> {
+        self.streams.connect(to).inspect(|id| self.owners.set(*id, Owner::Service(self.service)))
+    }
+
+    /// The lane for a new publisher: each of the shard's in turn.
+    pub fn choose_lane(&mut self) -> LaneSlot {
+        self.switch.lanes.choose()
+    }
+
+    /// Publishes to the cluster and to the rest of this node. The caller has checked the subject.
+    #[inline]
+    pub fn publish(
+        &mut self,
+        lane: LaneSlot,
+        message: &Message<'_>,
+    ) -> Result<Published, PublishError> {
+        self.switch.publish(self.now, self.service, lane, message)
+    }
+
+    /// Hides the cache miss of looking up the key of a message that will be published shortly.
+    #[inline]
+    pub fn prefetch_key(&self, message: &Message<'_>) {
+        self.switch.keys.prefetch(message);
+    }
+}
