@@ -16,6 +16,8 @@ mod rig;
 mod server;
 mod session;
 mod subscriptions;
+#[cfg(test)]
+mod tests;
 mod text;
 mod tls;
 

@@ -1,0 +1,175 @@
+use super::*;
+use crate::gossip::Message;
+use crate::settings::Size;
+
+fn info(line: &str) -> serde_json::Value {
+    serde_json::from_str(line.strip_prefix("INFO ").unwrap()).unwrap()
+}
+
+#[test]
+fn a_client_without_echo_gets_only_the_messages_of_others() {
+    let mut rig = Rig::open();
+    let shy = rig.connect("CONNECT {\"verbose\":false,\"echo\":false}\r\nSUB a 1\r\n");
+    let other = rig.client("SUB a 2\r\n");
+    assert_eq!(rig.ask(shy, "PUB a 1\r\nx\r\n"), "");
+    assert_eq!(rig.ask(other, "PUB a r 1\r\ny\r\n"), "MSG a 2 1\r\nx\r\nMSG a 2 r 1\r\ny\r\n");
+    assert_eq!(rig.read(shy), "MSG a 1 r 1\r\ny\r\n");
+}
+
+#[test]
+fn a_repeated_key_is_delivered_once_wherever_its_header_stands() {
+    let mut rig = Rig::open();
+    let plain = rig.connect("CONNECT {\"verbose\":false}\r\nSUB * 1\r\n");
+    let publications = [
+        hpub("a", "NATS/1.0\r\nNats-Msg-Id: k\r\n\r\n", "1"),
+        hpub("a", "NATS/1.0\r\nOther: x\r\nnats-msg-id:k \r\n\r\n", "2"),
+        hpub("a", "NATS/1.0\r\nNats-Msg-Id: k\r\nOther: x\r\n\r\n", "3"),
+        hpub("a", "NATS/1.0\r\nX-Nats-Msg-Id: k\r\n\r\n", "4"),
+        hpub("b", "NATS/1.0\r\nNats-Msg-Id: k\r\n\r\n", "5"),
+    ];
+    rig.client(&publications.concat());
+    assert_eq!(rig.read(plain), "MSG a 1 1\r\n1\r\nMSG a 1 1\r\n4\r\nMSG b 1 1\r\n5\r\n");
+}
+
+#[test]
+fn a_refused_command_gets_its_error_and_the_connection_carries_on() {
+    let cases = [
+        ("PUB a..b 0\r\n\r\n".to_owned(), "Invalid Publish Subject"),
+        ("PUB a.* 0\r\n\r\n".to_owned(), "Invalid Publish Subject"),
+        ("PUB a\rb 0\r\n\r\n".to_owned(), "Invalid Publish Subject"),
+        ("PUB a b\u{b}c 0\r\n\r\n".to_owned(), "Invalid Publish Subject"),
+        (format!("PUB {} 0\r\n\r\n", "a".repeat(1025)), "Invalid Publish Subject"),
+        (hpub("a", "HTTP/1.1\r\n\r\n", ""), "Invalid Headers"),
+        (hpub("a", "NATS/1.0 oops\r\n\r\n", ""), "Invalid Headers"),
+        (hpub("a", "NATS/1.0\r\nno colon\r\n\r\n", ""), "Invalid Headers"),
+        (hpub("a", "NATS/1.0\r\nA: b\r\n\r\nPING\r\n\r\n", ""), "Invalid Headers"),
+        ("SUB a.>.b 2\r\n".to_owned(), "Invalid Subject"),
+        (
+            "PUB $BRUIT.gap 0\r\n\r\n".to_owned(),
+            "Permissions Violation for Publish to \"$BRUIT.gap\"",
+        ),
+        (
+            "SUB a q 2\r\n".to_owned(),
+            "Permissions Violation for Subscription to \"a\" using queue \"q\": bruit has no queue groups",
+        ),
+    ];
+    let mut rig = Rig::open();
+    let client = rig.client("SUB > 1\r\n");
+    for (command, error) in cases {
+        assert_eq!(
+            rig.ask(client, &format!("{command}PING\r\n")),
+            format!("-ERR '{error}'\r\nPONG\r\n")
+        );
+    }
+    assert_eq!(rig.server.tally().traffic.published_messages, 0);
+}
+
+#[test]
+fn a_broken_command_closes_its_own_connection_only() {
+    let cases = [
+        ("GET / HTTP/1.1\r\n".to_owned(), "Unknown Protocol Operation"),
+        ("PUB a 1\r\nxx\r\n".to_owned(), "Unknown Protocol Operation"),
+        ("PUB a -1\r\n".to_owned(), "Parser Error"),
+        ("PUB a 99999999999999999999999\r\n".to_owned(), "Parser Error"),
+        ("HPUB a 2 1\r\n".to_owned(), "Parser Error"),
+        (format!("CONNECT {}\r\n", "[".repeat(4000)), "Parser Error"),
+        ("PUB a 1048577\r\n".to_owned(), "Maximum Payload Violation"),
+        ("a".repeat(4096), "maximum control line exceeded"),
+    ];
+    let mut rig = Rig::open();
+    let bystander = rig.client("SUB > 1\r\n");
+    for (command, error) in cases {
+        let client = rig.client("SUB > 1\r\n");
+        assert_eq!(rig.ask(client, &command), format!("-ERR '{error}'\r\n"));
+        assert!(rig.is_closed(client));
+    }
+    assert_eq!(rig.ask(bystander, "PING\r\n"), "PONG\r\n");
+    assert_eq!((rig.server.load().connections, rig.server.load().subscriptions), (1, 1));
+}
+
+#[test]
+fn a_peer_cannot_write_protocol_lines_through_a_subject_or_a_header() {
+    let mut rig = Rig::open();
+    let client = rig.client("SUB > 1\r\n");
+    let good = Message::new("$BRUIT.gap", b"{}");
+    let messages = [
+        Message { subject: b"a 1 0\r\n\r\nPING\r\nMSG a", ..good },
+        Message { subject: b"\xff", ..good },
+        Message { subject: b"", ..good },
+        Message { reply: b"0\r\n\r\nPING\r\n", ..good },
+        Message { headers: b"\r\nPING\r\n", ..good },
+        good,
+    ];
+    for message in &messages {
+        rig.server.handle_message(rig.now, &mut rig.host, message);
+    }
+    assert_eq!(rig.read(client), "MSG $BRUIT.gap 1 2\r\n{}\r\n");
+    assert_eq!(rig.server.tally().drops.unfit_message, 5);
+}
+
+#[test]
+fn a_jetstream_call_is_answered_at_once_and_to_the_caller_alone() {
+    let mut rig = Rig::open();
+    let bystander = rig.client("SUB > 1\r\n");
+    let caller = rig.client("SUB inbox.* 1\r\nPUB $JS.API.INFO inbox.7 0\r\n\r\n");
+    let answer = rig.read(caller);
+    assert!(answer.starts_with("MSG inbox.7 1 ") && answer.contains("JetStream not enabled"));
+    assert_eq!(rig.read(bystander), "");
+}
+
+#[test]
+fn connections_and_subscriptions_stop_at_their_limits() {
+    let config = Config {
+        client_max_connections: 2,
+        client_max_subscriptions: 2,
+        client_subscription_bytes: Size::kib(4),
+        ..Config::default()
+    };
+    let full = "-ERR 'maximum subscriptions exceeded'\r\n";
+    let mut rig = Rig::new(&config, Access::default());
+    let first = rig.client("SUB a 1\r\nSUB b 2\r\nSUB c 3\r\n");
+    assert_eq!(rig.read(first), full);
+    let second = rig.client(&format!("SUB {}> 1\r\nSUB a 2\r\n", "*.".repeat(500)));
+    assert_eq!(rig.read(second), full);
+    assert_eq!(rig.ask(second, "UNSUB 1\r\nSUB a 2\r\n"), "");
+    let third = rig.accept();
+    assert!(rig.read(third).ends_with("-ERR 'maximum connections exceeded'\r\n"));
+    assert!(rig.is_closed(third));
+}
+
+#[test]
+fn a_client_that_ignores_two_pings_is_closed_and_one_that_answers_is_kept() {
+    let mut rig = Rig::open();
+    let (silent, alert) = (rig.client(""), rig.client(""));
+    for _ in 0..3 {
+        rig.wait(Duration::from_secs(121));
+        assert_eq!(rig.ask(alert, "PONG\r\n"), "PING\r\n");
+    }
+    assert_eq!(rig.read(silent), "PING\r\nPING\r\n-ERR 'Stale Connection'\r\n");
+    assert!(rig.is_closed(silent) && !rig.is_closed(alert));
+}
+
+#[test]
+fn clients_learn_where_to_fail_over_and_a_draining_node_serves_them_while_they_move() {
+    let config = Config { client_advertise: Some("me:1".to_owned()), ..Config::default() };
+    let mut rig = Rig::new(&config, Access::default());
+    let client = rig.client("SUB a 1\r\n");
+    let old = rig.connect("CONNECT {\"verbose\":false}\r\n");
+    rig.server.set_neighbours(["[::1]:2", "b:3", "b:3", "0.0.0.0:4", "c\"}:5"]);
+    rig.wait(Duration::from_secs(1));
+    assert_eq!(
+        info(&rig.read(client))["connect_urls"],
+        serde_json::json!(["me:1", "[::1]:2", "b:3"])
+    );
+
+    rig.server.drain(rig.now, &mut rig.host);
+    let notice = info(&rig.read(client));
+    assert_eq!(notice["ldm"], true);
+    assert_eq!(notice["connect_urls"], serde_json::json!(["[::1]:2", "b:3"]));
+    let late = rig.accept();
+    assert!(rig.is_closed(late));
+    assert_eq!(rig.ask(old, "PUB a 0\r\n\r\nPING\r\n"), "PONG\r\n");
+    rig.wait(config.client_lame_duck);
+    assert_eq!(rig.read(client), "MSG a 1 0\r\n\r\n");
+    assert!(rig.is_closed(client) && rig.is_closed(old));
+}
