@@ -21,6 +21,17 @@ const BURST_BYTES: usize = 32 << 10;
 /// How often a publisher reads its connection, where the server's pings wait for an answer.
 const LISTEN_INTERVAL: Duration = Duration::from_secs(1);
 
+/// What a publisher sends.
+#[derive(Clone, Debug)]
+pub struct Content {
+    /// The subjects, which messages take in turn.
+    pub subjects: Arc<[String]>,
+    /// The size of each payload.
+    pub size: usize,
+    /// Whether each message has a key of its own.
+    pub is_keyed: bool,
+}
+
 /// Sends stamped messages on a schedule.
 pub struct Publisher {
     state: Arc<PublisherState>,
@@ -31,6 +42,8 @@ pub struct Publisher {
 #[derive(Default)]
 struct PublisherState {
     sent: AtomicU64,
+    /// It waits once it has sent this many.
+    limit: AtomicU64,
     must_stop: AtomicBool,
 }
 
@@ -43,12 +56,30 @@ impl Publisher {
         size: usize,
         schedule: Schedule,
     ) -> Result<Self> {
+        let content = Content { subjects: [subject.to_owned()].into(), size, is_keyed: false };
+        Self::start_with(stream, content, origin, schedule, u64::MAX)
+    }
+
+    /// Starts to publish `content`, and waits after `limit` messages for [`Publisher::allow`].
+    pub fn start_with(
+        stream: TcpStream,
+        content: Content,
+        origin: u32,
+        schedule: Schedule,
+        limit: u64,
+    ) -> Result<Self> {
         let session = Session::open(stream.try_clone()?, &Login::default())?;
-        let state = Arc::new(PublisherState::default());
-        let (subject, shared) = (subject.to_owned(), Arc::clone(&state));
-        let work = move || publish(session, &subject, origin, size, schedule, &shared);
+        let state = Arc::new(PublisherState { limit: limit.into(), ..PublisherState::default() });
+        let shared = Arc::clone(&state);
+        let work = move || publish(session, &content, origin, schedule, &shared);
         let thread = std::thread::Builder::new().name("publisher".into()).spawn(work)?;
         Ok(Self { state, thread: Some(thread), stream })
+    }
+
+    /// Raises the number of messages after which it waits.
+    pub fn allow(&self, limit: u64) {
+        self.state.limit.store(limit, Ordering::Relaxed);
+        self.thread.iter().for_each(|thread| thread.thread().unpark());
     }
 
     /// How many messages it has written so far.
@@ -79,20 +110,28 @@ impl Drop for Publisher {
 
 fn publish(
     mut session: Session<TcpStream>,
-    subject: &str,
+    content: &Content,
     origin: u32,
-    size: usize,
     mut schedule: Schedule,
     state: &PublisherState,
 ) -> Result<Schedule, SessionError> {
-    let mut payload = vec![0; size];
+    let (mut payload, mut digits) = (vec![0; content.size], itoa::Buffer::new());
+    let mut subjects = content.subjects.iter().cycle();
     let mut listened = now();
     while !state.must_stop.load(Ordering::Relaxed) {
         let time = now();
-        let mut room = BURST_BYTES.div_ceil(size);
+        let limit = state.limit.load(Ordering::Relaxed);
+        let mut room =
+            limit.saturating_sub(schedule.sent()).min(BURST_BYTES.div_ceil(content.size) as u64);
         while let Some(scheduled) = schedule.due(time).filter(|_| room > 0) {
             Stamp { origin, number: schedule.sent(), scheduled }.write(&mut payload);
-            session.publish(&Message::new(subject, &payload))?;
+            let key = if content.is_keyed {
+                digits.format(schedule.sent() << 24 | u64::from(origin))
+            } else {
+                ""
+            };
+            let subject = subjects.next().map_or("", String::as_str);
+            session.publish(&Message::new(subject, &payload).with_key(key.as_bytes()))?;
             schedule.advance();
             room -= 1;
         }
@@ -104,6 +143,9 @@ fn publish(
         if time - listened > LISTEN_INTERVAL {
             listened = time;
             answer_pings(&mut session)?;
+        }
+        if schedule.sent() >= limit {
+            std::thread::park_timeout(LISTEN_INTERVAL / 10);
         }
         std::thread::sleep((schedule.next_time() - now()).min(LISTEN_INTERVAL));
     }

@@ -3,6 +3,7 @@
 #![doc(hidden)]
 
 pub mod check;
+mod client;
 pub mod load;
 pub mod options;
 pub mod process;
@@ -20,6 +21,8 @@ pub struct Args {
 
 #[derive(Debug, clap::Subcommand)]
 enum Bench {
+    /// Publishers and subscribers on the NATS port of a relay, or of any NATS server
+    Client(client::Args),
     #[command(hide = true)]
     Tether(process::Tether),
 }
@@ -27,6 +30,7 @@ enum Bench {
 /// Runs the chosen benchmark and prints its report.
 pub fn run(args: Args) -> anyhow::Result<()> {
     match args.bench {
+        Some(Bench::Client(args)) => client::run(&args),
         Some(Bench::Tether(tether)) => tether.exec(),
         None => anyhow::bail!("name a benchmark"),
     }

@@ -20,7 +20,7 @@ settings! {
         /// Where NATS clients connect. Anything but loopback needs a token file or a users file.
         client: Option<SocketAddr> = Some((Ipv4Addr::LOCALHOST, 4222).into()),
         /// The HOST:PORT at which clients reach this node. Its neighbours pass that on to their own
-        /// clients, which fail over to it.
+        /// clients, which fail over to it. Port 0 stands for the port that it listens on.
         client_advertise: Option<String> = None,
         /// Tokens, one a line. Each admits a client with full rights.
         client_token_file: Option<PathBuf> = None,
@@ -71,10 +71,16 @@ impl Config {
             (None, Some(_)) => return invalid("client_tls_key", "needs --client-tls-cert too"),
             _ => {}
         }
-        if self.client_advertise.as_deref().is_some_and(|address| !is_reachable(address)) {
+        if self.advertised(u16::MAX).is_some_and(|address| !is_reachable(&address)) {
             return invalid("client_advertise", "expected a HOST:PORT that clients can dial");
         }
         Ok(())
+    }
+
+    /// The address to advertise, if any, for a node that listens for clients on `port`.
+    pub(crate) fn advertised(&self, port: u16) -> Option<String> {
+        let address = self.client_advertise.as_ref()?;
+        Some(address.strip_suffix(":0").map_or(address.clone(), |host| format!("{host}:{port}")))
     }
 }
 

@@ -243,7 +243,7 @@ impl Server {
     fn info_line(&self) -> String {
         let About { server_id, address, max_payload } = &self.about;
         let is_draining = self.closes_at.is_some();
-        let own = self.config.client_advertise.as_ref().filter(|_| !is_draining);
+        let own = self.config.advertised(address.port()).filter(|_| !is_draining);
         let info = serde_json::json!({
             "server_id": server_id,
             "server_name": server_id,
@@ -256,7 +256,7 @@ impl Server {
             "max_payload": max_payload,
             "auth_required": self.access.needs_credentials(),
             "tls_required": self.access.tls.is_some(),
-            "connect_urls": own.into_iter().chain(&self.neighbours).collect::<Vec<_>>(),
+            "connect_urls": own.iter().chain(&self.neighbours).collect::<Vec<_>>(),
             "ldm": is_draining,
         });
         format!("INFO {info}\r\n")

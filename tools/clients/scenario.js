@@ -1,0 +1,87 @@
+// Drives a three-node cluster with nats.js. tests/nats/clients.rs describes the scenario.
+"use strict";
+
+const assert = require("node:assert/strict");
+const { setTimeout: sleep } = require("node:timers/promises");
+const nats = require("@nats-io/transport-node");
+
+const PATIENCE = 60_000;
+const PAUSE = 50;
+
+function connect(address, [caFile, token]) {
+  const secure = caFile ? { tls: { caFile }, token } : {};
+  return nats.connect({ servers: address, reconnectTimeWait: PAUSE, ...secure });
+}
+
+// Returns a function that waits for the next message.
+async function subscribe(client, pattern, options) {
+  const messages = client.subscribe(pattern, options)[Symbol.asyncIterator]();
+  await client.flush();
+  return async () => (await messages.next()).value;
+}
+
+async function wildcards(near, far) {
+  const [one, rest] = [await subscribe(far, "w.*.x"), await subscribe(far, "w.>")];
+  const subjects = ["w.a", "w.a.b.x", "w.a.x"];
+  subjects.forEach((subject) => near.publish(subject, subject));
+  assert.equal((await one()).string(), "w.a.x");
+  for (const subject of subjects) {
+    assert.equal((await rest()).subject, subject);
+  }
+}
+
+async function headersAndKeys(near, middle, far) {
+  const next = await subscribe(far, "keyed");
+  const headers = nats.headers();
+  headers.set("Colour", "deep blue");
+  headers.set("Nats-Msg-Id", "7");
+  near.publish("keyed", "first", { headers });
+  assert.ok((await next()).headers.equals(headers));
+  middle.publish("keyed", "again", { headers });
+  middle.publish("keyed", "last");
+  assert.equal((await next()).string(), "last");
+}
+
+async function largeRequest(near, far) {
+  const next = await subscribe(far, "reverse");
+  const question = Uint8Array.from({ length: 1 << 20 }, (_, at) => at % 251);
+  const reversed = (bytes) => Buffer.from(bytes).reverse();
+  const answer = near.request("reverse", question, { timeout: PATIENCE });
+  const request = await next();
+  request.respond(reversed(request.data));
+  assert.ok(reversed(question).equals((await answer).data));
+}
+
+async function refusals(client) {
+  const next = await subscribe(client, "jobs", { queue: "workers" });
+  await assert.rejects(next, /no queue groups/);
+  await client.flush();
+}
+
+async function failover(near, far) {
+  const subscription = near.subscribe("after");
+  await near.flush();
+  const first = near.info.server_id;
+  console.log("kill the first node");
+  while (near.info.server_id === first) {
+    await sleep(PAUSE);
+  }
+  while (subscription.getReceived() === 0) {
+    far.publish("after", "hello");
+    await sleep(PAUSE);
+  }
+}
+
+async function main(addresses, secure) {
+  setTimeout(() => assert.fail("the scenario timed out"), PATIENCE).unref();
+  const clients = await Promise.all(addresses.map((address) => connect(address, secure)));
+  const [near, middle, far] = clients;
+  await wildcards(near, far);
+  await headersAndKeys(near, middle, far);
+  await largeRequest(near, far);
+  await refusals(middle);
+  await failover(near, far);
+  await Promise.all(clients.map((client) => client.close()));
+}
+
+main(process.argv.slice(2, 5), process.argv.slice(5));

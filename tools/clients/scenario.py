@@ -1,0 +1,102 @@
+"""Drives a three-node cluster with nats-py. tests/nats/clients.rs describes the scenario."""
+
+import asyncio
+import ssl
+import sys
+
+import nats
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+from nats.js.errors import ServiceUnavailableError
+
+PATIENCE = 60
+PAUSE = 0.05
+
+errors: list[str] = []
+
+
+async def note_error(error: Exception) -> None:
+    errors.append(str(error))
+
+
+async def connect(address: str, secure: list[str]) -> Client:
+    return await nats.connect(
+        f"nats://{address}",
+        tls=ssl.create_default_context(cafile=secure[0]) if secure else None,
+        token=secure[1] if secure else None,
+        connect_timeout=PATIENCE,
+        reconnect_time_wait=PAUSE,
+        error_cb=note_error,
+    )
+
+
+async def subscribe(client: Client, pattern: str, queue: str = "") -> Subscription:
+    subscription = await client.subscribe(pattern, queue)
+    # The first ping can overtake commands that the client has buffered.
+    await client.flush(PATIENCE)
+    await client.flush(PATIENCE)
+    return subscription
+
+
+async def wildcards(near: Client, far: Client) -> None:
+    one, rest = await subscribe(far, "w.*.x"), await subscribe(far, "w.>")
+    subjects = ["w.a", "w.a.b.x", "w.a.x"]
+    for subject in subjects:
+        await near.publish(subject, subject.encode())
+    assert (await one.next_msg(PATIENCE)).data == b"w.a.x"
+    assert [(await rest.next_msg(PATIENCE)).subject for _ in subjects] == subjects
+
+
+async def headers_and_keys(near: Client, middle: Client, far: Client) -> None:
+    subscription = await subscribe(far, "keyed")
+    headers = {"Colour": "deep blue", "Nats-Msg-Id": "7"}
+    await near.publish("keyed", b"first", headers=headers)
+    assert (await subscription.next_msg(PATIENCE)).headers == headers
+    await middle.publish("keyed", b"again", headers=headers)
+    await middle.publish("keyed", b"last")
+    assert (await subscription.next_msg(PATIENCE)).data == b"last"
+
+
+async def large_request(near: Client, far: Client) -> None:
+    service = await subscribe(far, "reverse")
+    question = (bytes(range(251)) * 5000)[: 1 << 20]
+    answer = asyncio.create_task(near.request("reverse", question, PATIENCE))
+    request: Msg = await service.next_msg(PATIENCE)
+    await request.respond(request.data[::-1])
+    assert (await answer).data == question[::-1]
+
+
+async def refusals(client: Client) -> None:
+    await subscribe(client, "jobs", "workers")
+    assert any("no queue groups" in error for error in errors), errors
+    try:
+        await client.jetstream(timeout=PATIENCE).account_info()
+    except ServiceUnavailableError as error:
+        assert "JetStream not enabled" in str(error)
+    else:
+        raise AssertionError("JetStream was not refused")
+
+
+async def failover(near: Client, far: Client) -> None:
+    subscription = await subscribe(near, "after")
+    print("kill the first node", flush=True)
+    while near.stats["reconnects"] == 0:
+        await asyncio.sleep(PAUSE)
+    while subscription.pending_msgs == 0:
+        await far.publish("after", b"hello")
+        await asyncio.sleep(PAUSE)
+
+
+async def main(addresses: list[str], secure: list[str]) -> None:
+    near, middle, far = [await connect(address, secure) for address in addresses]
+    await wildcards(near, far)
+    await headers_and_keys(near, middle, far)
+    await large_request(near, far)
+    await refusals(middle)
+    await asyncio.wait_for(failover(near, far), PATIENCE)
+    for client in (near, middle, far):
+        await client.close()
+
+
+asyncio.run(main(sys.argv[1:4], sys.argv[4:]))
