@@ -3,8 +3,8 @@
 use crate::gossip::{Message, PublishError};
 use crate::io::StreamId;
 
-/// The connections and the cluster, as a [`Server`](super::Server) sees them.
-pub trait Host {
+/// The connections of a [`Server`](super::Server).
+pub trait Wires {
     /// The queue to append to, or `None` if the client takes nothing any more.
     fn output(&mut self, stream: StreamId) -> Option<&mut Vec<u8>>;
     /// The queued bytes that have not left yet.
@@ -15,6 +15,12 @@ pub trait Host {
     fn set_paused(&mut self, stream: StreamId, is_paused: bool);
     /// Closes the connection once its queue has left.
     fn close(&mut self, stream: StreamId);
+}
+
+/// The connections and the cluster.
+pub trait Host {
+    /// The connections.
+    fn wires(&mut self) -> &mut impl Wires;
     /// Says that a keyed message is about to be published, so that its look-up can start.
     fn prefetch_key(&mut self, message: &Message<'_>);
     /// Hands a message to the cluster. False means that its key has been seen before.

@@ -1,7 +1,7 @@
 //! The core NATS protocol, through which applications publish and subscribe.
 //!
-//! A [`Server`] holds the clients of one shard and reaches sockets and the cluster through a
-//! [`Host`]. All shards share one [`Access`].
+//! A `Server` holds the clients of one shard and reaches sockets and the cluster through a `Host`.
+//! All shards share one `Access`.
 #![forbid(unsafe_code)]
 
 mod access;
@@ -21,14 +21,13 @@ mod tests;
 mod text;
 mod tls;
 
-pub use access::Access;
-pub(crate) use access::read_secrets;
+pub(crate) use access::{Access, read_secrets};
 pub use config::Config;
-pub use counters::Tally;
-pub use host::Host;
+pub(crate) use counters::Tally;
+pub(crate) use host::{Host, Wires};
 #[doc(hidden)]
 pub use rig::fuzz;
-pub use server::{About, Load, Server};
+pub(crate) use server::{About, Server};
 #[doc(hidden)]
 pub use session::{Login, Session, SessionError};
 pub(crate) use text::{is_key, is_pattern, is_subject};

@@ -13,7 +13,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::tls::Tls;
-use super::{Config, Host};
+use super::{Config, Wires};
 use crate::io::StreamId;
 use crate::time::Tick;
 
@@ -110,14 +110,14 @@ impl Outlet {
         &mut self,
         now: Tick,
         budget: &mut Budget,
-        host: &mut impl Host,
+        wires: &mut impl Wires,
         len: usize,
         append: impl FnOnce(&mut Vec<u8>),
     ) -> Pressure {
         if self.is_watched && budget.refuses(self.pending, len) {
-            self.take_stock(now, budget, host);
+            self.take_stock(now, budget, wires);
         }
-        let Some(queue) = host.output(self.stream) else { return Pressure::Fine };
+        let Some(queue) = wires.output(self.stream) else { return Pressure::Fine };
         if !self.is_watched {
             if queue.len() + len <= NEGLIGIBLE && self.tls.is_none() {
                 append(queue);
@@ -166,8 +166,8 @@ impl Outlet {
 
     /// Finds out how much has left since the last look, and credits the client for it.
     #[cold]
-    fn take_stock(&mut self, now: Tick, budget: &mut Budget, host: &impl Host) {
-        let pending = host.unsent(self.stream) + self.backlog_bytes;
+    fn take_stock(&mut self, now: Tick, budget: &mut Budget, wires: &impl Wires) {
+        let pending = wires.unsent(self.stream) + self.backlog_bytes;
         let taken = self.pending.saturating_sub(pending);
         let earned = Duration::from_secs_f64(taken as f64 / budget.stall_rate);
         self.credit_until = self.credit_until.max(now) + earned;
@@ -176,12 +176,12 @@ impl Outlet {
     }
 
     /// Tops up the host's queue, and says until when publishers should wait for this client.
-    pub fn feed(&mut self, now: Tick, budget: &mut Budget, host: &mut impl Host) -> Option<Tick> {
-        self.take_stock(now, budget, host);
-        while host.unsent(self.stream) < budget.direct && self.pass_chunk(budget, host) {}
+    pub fn feed(&mut self, now: Tick, budget: &mut Budget, wires: &mut impl Wires) -> Option<Tick> {
+        self.take_stock(now, budget, wires);
+        while wires.unsent(self.stream) < budget.direct && self.pass_chunk(budget, wires) {}
         let holds_until = self.holds_until(now, budget);
         if holds_until.is_some() || self.backlog_bytes > 0 {
-            host.notify_drained(self.stream);
+            wires.notify_drained(self.stream);
         }
         if self.backlog_bytes == 0 && self.pending <= NEGLIGIBLE {
             budget.total -= std::mem::take(&mut self.pending);
@@ -193,10 +193,10 @@ impl Outlet {
     }
 
     /// Moves the oldest chunk, if there is one, to the host's queue.
-    fn pass_chunk(&mut self, budget: &mut Budget, host: &mut impl Host) -> bool {
+    fn pass_chunk(&mut self, budget: &mut Budget, wires: &mut impl Wires) -> bool {
         let Some(Chunk { mut bytes, .. }) = self.backlog.pop_front() else { return false };
         self.backlog_bytes -= bytes.len();
-        self.send_now(host, &bytes);
+        self.send_now(wires, &bytes);
         if bytes.capacity() <= 2 * CHUNK && budget.spare.len() < SPARE_CHUNKS {
             bytes.clear();
             budget.spare.push(bytes);
@@ -205,8 +205,8 @@ impl Outlet {
     }
 
     /// Puts `bytes` into the host's queue ahead of the backlog, after whatever TLS owes.
-    pub fn send_now(&mut self, host: &mut impl Host, bytes: &[u8]) {
-        match (host.output(self.stream), &mut self.tls) {
+    pub fn send_now(&mut self, wires: &mut impl Wires, bytes: &[u8]) {
+        match (wires.output(self.stream), &mut self.tls) {
             (Some(queue), Some(tls)) => tls.seal(bytes, queue),
             (Some(queue), None) => queue.extend_from_slice(bytes),
             (None, _) => {}
@@ -220,13 +220,13 @@ impl Outlet {
     }
 
     /// Sends the backlog and then `last_words`, and closes the connection.
-    pub fn close(mut self, budget: &mut Budget, host: &mut impl Host, last_words: &[u8]) {
-        while self.pass_chunk(budget, host) {}
-        self.send_now(host, last_words);
-        if let (Some(tls), Some(queue)) = (&mut self.tls, host.output(self.stream)) {
+    pub fn close(mut self, budget: &mut Budget, wires: &mut impl Wires, last_words: &[u8]) {
+        while self.pass_chunk(budget, wires) {}
+        self.send_now(wires, last_words);
+        if let (Some(tls), Some(queue)) = (&mut self.tls, wires.output(self.stream)) {
             tls.close(queue);
         }
         budget.total -= self.pending;
-        host.close(self.stream);
+        wires.close(self.stream);
     }
 }

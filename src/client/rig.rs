@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::parser::{Line, Words, verb};
-use super::{About, Access, Config, Host, Server, text};
+use super::{About, Access, Config, Host, Server, Wires, text};
 use crate::gossip::{Message, PublishError};
 use crate::io::StreamId;
 use crate::time::Tick;
@@ -26,7 +26,7 @@ pub(super) struct Memory {
     keys: HashSet<(Vec<u8>, Vec<u8>)>,
 }
 
-impl Host for Memory {
+impl Wires for Memory {
     fn output(&mut self, stream: StreamId) -> Option<&mut Vec<u8>> {
         let wire = &mut self.wires[stream.index()];
         (!wire.is_closed).then_some(&mut wire.queue)
@@ -44,6 +44,12 @@ impl Host for Memory {
 
     fn close(&mut self, stream: StreamId) {
         self.wires[stream.index()].is_closed = true;
+    }
+}
+
+impl Host for Memory {
+    fn wires(&mut self) -> &mut impl Wires {
+        self
     }
 
     fn prefetch_key(&mut self, _: &Message<'_>) {}

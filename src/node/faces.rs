@@ -15,19 +15,33 @@ pub(super) struct Site<'a> {
 }
 
 /// The settings that a reload applies. Any other needs a restart.
-pub(super) const RELOADABLE: &[&str] = &["seed", "key_file", "gateway", "gateway_key_file"];
+pub(super) const RELOADABLE: &[&str] = &[
+    "seed",
+    "key_file",
+    "gateway",
+    "gateway_key_file",
+    "client_token_file",
+    "client_users_file",
+    "client_tls_cert",
+    "client_tls_key",
+];
 
 /// What the faces keep outside the shards. It is dropped after the shards have stopped.
-pub(super) struct Faces {}
+pub(super) struct Faces {
+    client: Option<super::client::Port>,
+}
 
 impl Faces {
     /// Binds each face that is on, and installs its services.
     pub fn install(site: &mut Site<'_>) -> Result<Self, Error> {
-        Ok(Self {})
+        Ok(Self { client: super::client::Port::install(site)? })
     }
 
     /// Applies a config that has passed its check. Read every file before changing anything.
     pub fn reload(&self, config: &Config, shards: &Shards) -> Result<(), Error> {
+        if let Some(port) = &self.client {
+            port.reload(&config.client, shards)?;
+        }
         Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! A whole node: its config, its start-up, and the handle through which a program uses it.
 
+mod client;
 mod config;
 mod cpus;
 mod faces;

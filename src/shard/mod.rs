@@ -6,6 +6,7 @@
 pub(crate) mod batch;
 mod builder;
 mod bus;
+pub(crate) mod client;
 mod events;
 mod greeter;
 mod keys;

@@ -8,7 +8,7 @@ use super::deliver::Audience;
 use super::input::Stop;
 use crate::client::connection::{End, Options, Wait, error_line};
 use crate::client::parser::Command;
-use crate::client::{Host, text};
+use crate::client::{Host, Wires, text};
 use crate::gossip::subject::RESERVED_PREFIX;
 use crate::gossip::{Message, PublishError};
 use crate::io::StreamId;
@@ -51,7 +51,7 @@ impl Server {
         match is_held {
             Ok(false) => {}
             Ok(true) => return Err(Stop::Wait(Wait::Subscribers)),
-            Err(refusal) => self.refuse(now, host, stream, refusal),
+            Err(refusal) => self.refuse(now, host.wires(), stream, refusal),
         }
         Ok(())
     }
@@ -80,7 +80,7 @@ impl Server {
             return Ok(Err(Refusal::Publishing(subject)));
         }
         if subject.starts_with(b"$JS.") && !reply.is_empty() {
-            self.answer_jetstream(now, host, stream, reply);
+            self.answer_jetstream(now, host.wires(), stream, reply);
             return Ok(Ok(false));
         }
         if let Some(opens) = account.over_quota_until(now) {
@@ -98,11 +98,11 @@ impl Server {
         self.tally.traffic.published_bytes += message.size() as u64;
         let audience = if connection.wants_echo { Audience::All } else { Audience::AllBut(stream) };
         if connection.is_verbose {
-            self.say(now, host, stream, OK);
+            self.say(now, host.wires(), stream, OK);
             // That may have closed the connection, and with it a part of the route.
             self.subscriptions.resolve(subject, &mut self.connections);
         }
-        Ok(Ok(is_fresh && self.fan_out(now, host, message, audience)))
+        Ok(Ok(is_fresh && self.fan_out(now, host.wires(), message, audience)))
     }
 
     /// Answers the caller alone, as a server without JetStream does, so that it need not time out.
@@ -110,15 +110,15 @@ impl Server {
     fn answer_jetstream(
         &mut self,
         now: Tick,
-        host: &mut impl Host,
+        wires: &mut impl Wires,
         stream: StreamId,
         reply: &[u8],
     ) {
         self.tally.drops.jetstream += 1;
-        self.acknowledge(now, host, stream);
+        self.acknowledge(now, wires, stream);
         self.subscriptions.resolve(reply, &mut self.connections);
         let answer = Message { subject: reply, payload: JETSTREAM_ANSWER, ..Message::default() };
-        self.fan_out(now, host, &answer, Audience::Only(stream));
+        self.fan_out(now, wires, &answer, Audience::Only(stream));
     }
 
     /// Acts on any command but a publication.
@@ -126,39 +126,39 @@ impl Server {
     pub(super) fn control(
         &mut self,
         now: Tick,
-        host: &mut impl Host,
+        wires: &mut impl Wires,
         stream: StreamId,
         command: Command<'_>,
     ) -> Result<(), End> {
         match command {
-            Command::Connect(options) => self.connect(now, host, stream, options)?,
+            Command::Connect(options) => self.connect(now, wires, stream, options)?,
             Command::Subscribe { pattern, queue, sid } => {
                 if let Err(refusal) = self.subscribe(stream, pattern, queue, sid)? {
-                    self.refuse(now, host, stream, refusal);
+                    self.refuse(now, wires, stream, refusal);
                     return Ok(());
                 }
             }
             Command::Unsubscribe { sid, limit } => self.unsubscribe(stream, sid, limit),
             Command::Ping => {
-                self.say(now, host, stream, "PONG\r\n");
+                self.say(now, wires, stream, "PONG\r\n");
                 return Ok(());
             }
             Command::Ignored | Command::Publish(_) => return Ok(()),
         }
-        self.acknowledge(now, host, stream);
+        self.acknowledge(now, wires, stream);
         Ok(())
     }
 
     fn connect(
         &mut self,
         now: Tick,
-        host: &mut impl Host,
+        wires: &mut impl Wires,
         stream: StreamId,
         options: &[u8],
     ) -> Result<(), End> {
         let options: Options = serde_json::from_slice(options).map_err(|_| End::ParserError)?;
         self.connections.get(stream).ok_or(End::Left)?.credential = options.credential();
-        self.log_in(now, host, stream)?;
+        self.log_in(now, wires, stream)?;
         let connection = self.connections.get(stream).ok_or(End::Left)?;
         connection.is_verbose = options.verbose.unwrap_or(connection.is_verbose);
         connection.wants_echo = options.echo.unwrap_or(connection.wants_echo);
@@ -178,7 +178,7 @@ impl Server {
     pub(super) fn log_in(
         &mut self,
         now: Tick,
-        host: &mut impl Host,
+        wires: &mut impl Wires,
         stream: StreamId,
     ) -> Result<(), End> {
         let connection = self.connections.get(stream).ok_or(End::Left)?;
@@ -201,7 +201,7 @@ impl Server {
             self.subscriptions.remove(connection, *id);
         }
         for (_, pattern) in &revoked {
-            self.refuse(now, host, stream, Refusal::Subscribing(pattern));
+            self.refuse(now, wires, stream, Refusal::Subscribing(pattern));
         }
         Ok(())
     }
@@ -246,14 +246,20 @@ impl Server {
         }
     }
 
-    fn acknowledge(&mut self, now: Tick, host: &mut impl Host, stream: StreamId) {
+    fn acknowledge(&mut self, now: Tick, wires: &mut impl Wires, stream: StreamId) {
         if self.connections.get(stream).is_some_and(|it| it.is_verbose) {
-            self.say(now, host, stream, OK);
+            self.say(now, wires, stream, OK);
         }
     }
 
     #[cold]
-    fn refuse(&mut self, now: Tick, host: &mut impl Host, stream: StreamId, refusal: Refusal<'_>) {
+    fn refuse(
+        &mut self,
+        now: Tick,
+        wires: &mut impl Wires,
+        stream: StreamId,
+        refusal: Refusal<'_>,
+    ) {
         let quoted = |text| format!("{:?}", String::from_utf8_lossy(text));
         let denied =
             |what, subject| format!("Permissions Violation for {what} to {}", quoted(subject));
@@ -277,6 +283,6 @@ impl Server {
             }
         };
         *counter += 1;
-        self.say(now, host, stream, &error_line(&text));
+        self.say(now, wires, stream, &error_line(&text));
     }
 }

@@ -3,7 +3,7 @@
 use super::Server;
 use crate::client::connection::End;
 use crate::client::outlet::Pressure;
-use crate::client::{Host, text};
+use crate::client::{Wires, text};
 use crate::gossip::Message;
 use crate::io::StreamId;
 use crate::time::Tick;
@@ -33,7 +33,7 @@ impl Audience {
 impl Server {
     /// Delivers a message that was published elsewhere, unless the protocol cannot carry it.
     #[inline]
-    pub fn handle_message(&mut self, now: Tick, host: &mut impl Host, message: &Message<'_>) {
+    pub fn handle_message(&mut self, now: Tick, wires: &mut impl Wires, message: &Message<'_>) {
         let is_routed = self.subscriptions.resolve(message.subject, &mut self.connections);
         if is_routed && self.subscriptions.route.targets.is_empty() {
             return;
@@ -42,7 +42,7 @@ impl Server {
             && (message.reply.is_empty() || text::is_subject(message.reply))
             && (message.headers.is_empty() || text::header_key(message.headers).is_some())
         {
-            self.fan_out(now, host, message, Audience::All);
+            self.fan_out(now, wires, message, Audience::All);
         } else {
             self.tally.drops.unfit_message += 1;
         }
@@ -54,7 +54,7 @@ impl Server {
     pub(super) fn fan_out(
         &mut self,
         now: Tick,
-        host: &mut impl Host,
+        wires: &mut impl Wires,
         message: &Message<'_>,
         audience: Audience,
     ) -> bool {
@@ -96,7 +96,7 @@ impl Server {
             let pressure = if connection.is_overflowing {
                 Pressure::Overflow
             } else {
-                connection.outlet.write(now, &mut self.budget, host, len, |out| {
+                connection.outlet.write(now, &mut self.budget, wires, len, |out| {
                     out.reserve(len);
                     out.extend_from_slice(head);
                     out.extend_from_slice(&subscription.sid);
@@ -117,20 +117,20 @@ impl Server {
             }
         }
         if needs_tidying {
-            self.tidy_route(host);
+            self.tidy_route(wires);
         }
         is_held
     }
 
     /// Removes the route's subscriptions that have had their fill, and its slow consumers.
     #[cold]
-    fn tidy_route(&mut self, host: &mut impl Host) {
+    fn tidy_route(&mut self, wires: &mut impl Wires) {
         for id in std::mem::take(&mut self.subscriptions.route.targets) {
             let Some(subscription) = self.subscriptions.all.get(id as usize) else { continue };
             let stream = subscription.stream;
             let Some(connection) = self.connections.get(stream) else { continue };
             if connection.is_overflowing {
-                self.end(host, stream, End::SlowConsumer);
+                self.end(wires, stream, End::SlowConsumer);
             } else if subscription.delivered == subscription.limit {
                 self.subscriptions.remove(connection, id);
             }

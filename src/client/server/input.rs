@@ -7,7 +7,7 @@ use super::Server;
 use crate::client::connection::{End, Wait};
 use crate::client::parser::{Command, MAX_LINE, Unparsed, parse};
 use crate::client::tls::{HANDSHAKE_RECORD, Tls};
-use crate::client::{Host, text};
+use crate::client::{Host, Wires, text};
 use crate::gossip::Message;
 use crate::io::StreamId;
 use crate::time::Tick;
@@ -41,17 +41,17 @@ impl Server {
         let Some(connection) = self.connections.get(stream) else { return };
         (connection.quiet_since, connection.unanswered_pings) = (now, 0);
         let mut held = std::mem::take(&mut connection.input);
-        let stop = match self.unseal(host, stream, bytes, &mut held) {
+        let stop = match self.unseal(host.wires(), stream, bytes, &mut held) {
             Ok(fresh) => self.work_through(now, host, stream, &mut held, fresh),
             Err(end) => Stop::End(end),
         };
-        self.settle(host, stream, held, stop);
+        self.settle(host.wires(), stream, held, stop);
     }
 
     /// Decrypts `bytes` onto the end of `held`, or returns them if the connection is plain.
     fn unseal<'a>(
         &mut self,
-        host: &mut impl Host,
+        wires: &mut impl Wires,
         stream: StreamId,
         bytes: &'a [u8],
         held: &mut Vec<u8>,
@@ -65,10 +65,10 @@ impl Server {
         let Some(tls) = &mut connection.outlet.tls else { return Ok(bytes) };
         tls.open(bytes, held).map_err(|_| End::TlsFailed)?;
         if tls.has_output() {
-            if host.unsent(stream) > self.config.client_max_pending.0 {
+            if wires.unsent(stream) > self.config.client_max_pending.0 {
                 return Err(End::SlowConsumer);
             }
-            connection.outlet.send_now(host, &[]);
+            connection.outlet.send_now(wires, &[]);
         }
         Ok(&[])
     }
@@ -148,7 +148,7 @@ impl Server {
             Command::Publish(_) => self.publish_with_headers(now, host, stream, input),
             other => {
                 *input = &input[len..];
-                Ok(self.control(now, host, stream, other)?)
+                Ok(self.control(now, host.wires(), stream, other)?)
             }
         }
     }
@@ -183,11 +183,11 @@ impl Server {
     }
 
     /// Puts the unused input back, and pauses, resumes or closes the connection.
-    fn settle(&mut self, host: &mut impl Host, stream: StreamId, held: Vec<u8>, stop: Stop) {
+    fn settle(&mut self, wires: &mut impl Wires, stream: StreamId, held: Vec<u8>, stop: Stop) {
         let Some(connection) = self.connections.get(stream) else { return };
         connection.input = held;
         let wait = match stop {
-            Stop::End(end) => return self.end(host, stream, end),
+            Stop::End(end) => return self.end(wires, stream, end),
             Stop::Short(_) => None,
             Stop::Wait(wait) => Some(wait),
         };
@@ -195,7 +195,7 @@ impl Server {
         if was_paused == wait.is_some() {
             return;
         }
-        host.set_paused(stream, !was_paused);
+        wires.set_paused(stream, !was_paused);
         let Some(wait) = wait else { return };
         self.waiting.push(stream);
         *match wait {
@@ -219,7 +219,7 @@ impl Server {
             if is_due {
                 let mut held = std::mem::take(&mut connection.input);
                 let stop = self.work_through(now, host, stream, &mut held, &[]);
-                self.settle(host, stream, held, stop);
+                self.settle(host.wires(), stream, held, stop);
             }
             let wait = self.connections.get(stream).and_then(|it| it.wait);
             if let Some(Wait::Quota(opens)) = wait {

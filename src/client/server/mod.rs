@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::connection::{Connection, Connections, End, error_line};
 use super::outlet::{Budget, Pressure};
 use super::subscriptions::Subscriptions;
-use super::{Access, Config, Host, Tally, config};
+use super::{Access, Config, Host, Tally, Wires, config};
 use crate::io::StreamId;
 use crate::time::Tick;
 
@@ -43,6 +43,8 @@ pub struct Load {
     pub subscriptions: usize,
     /// Bytes that are waiting for clients which are behind.
     pub pending_bytes: usize,
+    /// The most that may wait.
+    pub pending_limit: usize,
 }
 
 /// The NATS protocol for the clients of one shard.
@@ -91,35 +93,41 @@ impl Server {
     }
 
     /// Greets a new client, which will publish on `lane`.
-    pub fn handle_accepted(&mut self, now: Tick, host: &mut impl Host, stream: StreamId, lane: u8) {
+    pub fn handle_accepted(
+        &mut self,
+        now: Tick,
+        wires: &mut impl Wires,
+        stream: StreamId,
+        lane: u8,
+    ) {
         self.tally.traffic.accepted += 1;
         let mut connection = Connection::new(now, stream, lane);
         connection.account = self.access.account(None);
         connection.owes_tls = self.access.tls.is_some();
         if self.closes_at.is_none() {
-            connection.outlet.send_now(host, self.info_line().as_bytes());
+            connection.outlet.send_now(wires, self.info_line().as_bytes());
         }
         self.connections.insert(connection);
         if self.closes_at.is_some() {
-            self.end(host, stream, End::Drain);
+            self.end(wires, stream, End::Drain);
         } else if self.connections.len() > self.config.client_max_connections {
-            self.end(host, stream, End::TooManyConnections);
+            self.end(wires, stream, End::TooManyConnections);
         }
     }
 
     /// A client has hung up.
-    pub fn handle_closed(&mut self, host: &mut impl Host, stream: StreamId) {
-        self.end(host, stream, End::Left);
+    pub fn handle_closed(&mut self, wires: &mut impl Wires, stream: StreamId) {
+        self.end(wires, stream, End::Left);
     }
 
     /// Replaces the credentials, and judges each client and subscription by the new ones.
-    pub fn set_access(&mut self, now: Tick, host: &mut impl Host, access: Arc<Access>) {
+    pub fn set_access(&mut self, now: Tick, wires: &mut impl Wires, access: Arc<Access>) {
         self.access = access;
         for stream in self.connections.streams() {
             if self.connections.get(stream).is_some_and(|it| it.account.is_some())
-                && let Err(end) = self.log_in(now, host, stream)
+                && let Err(end) = self.log_in(now, wires, stream)
             {
-                self.end(host, stream, end);
+                self.end(wires, stream, end);
             }
         }
     }
@@ -139,12 +147,20 @@ impl Server {
         self.neighbours = neighbours;
     }
 
-    /// Tells clients to move, serves them for the lame-duck time, and then closes them.
-    pub fn drain(&mut self, now: Tick, host: &mut impl Host) {
+    /// Tells clients to move, serves them for the lame-duck time or until `deadline`, and closes them.
+    pub fn drain(&mut self, now: Tick, wires: &mut impl Wires, deadline: Tick) {
         if self.closes_at.is_none() {
-            self.closes_at = Some(now + self.config.client_lame_duck);
-            self.send_news(now, host);
+            self.closes_at = Some(deadline.min(now + self.config.client_lame_duck));
+            self.send_news(now, wires);
         }
+    }
+
+    /// Closes every client, after what is waiting for it.
+    pub fn close_all(&mut self, wires: &mut impl Wires) {
+        self.connections
+            .streams()
+            .into_iter()
+            .for_each(|stream| self.end(wires, stream, End::Drain));
     }
 
     /// Whether a subscriber is catching up, so that deliveries should wait.
@@ -158,6 +174,7 @@ impl Server {
             connections: self.connections.len(),
             subscriptions: self.subscriptions.all.len(),
             pending_bytes: self.budget.total,
+            pending_limit: self.config.client_total_pending.0,
         }
     }
 
@@ -169,27 +186,26 @@ impl Server {
     /// Resumes publishers, feeds subscribers and runs timers. Returns when it next needs a turn.
     pub fn turn(&mut self, now: Tick, host: &mut impl Host) -> Tick {
         if self.closes_at.is_some_and(|closes_at| closes_at <= now) {
-            for stream in self.connections.streams() {
-                self.end(host, stream, End::Drain);
-            }
+            self.close_all(host.wires());
         }
         if self.next_sweep <= now {
             self.next_sweep = now + SWEEP.min(self.config.client_ping_interval);
-            self.sweep(now, host);
+            self.sweep(now, host.wires());
         }
-        let mut next = self.resume_publishers(now, host).min(self.feed_subscribers(now, host));
+        let mut next =
+            self.resume_publishers(now, host).min(self.feed_subscribers(now, host.wires()));
         if self.connections.len() > 0 {
             next = next.min(self.next_sweep).min(self.closes_at.unwrap_or(Tick::NEVER));
         }
         next
     }
 
-    fn feed_subscribers(&mut self, now: Tick, host: &mut impl Host) -> Tick {
+    fn feed_subscribers(&mut self, now: Tick, wires: &mut impl Wires) -> Tick {
         let mut next = Tick::NEVER;
         std::mem::swap(&mut self.in_hand, &mut self.budget.watched);
         for stream in self.in_hand.drain(..) {
             let Some(connection) = self.connections.get(stream) else { continue };
-            let holds_until = connection.outlet.feed(now, &mut self.budget, host);
+            let holds_until = connection.outlet.feed(now, &mut self.budget, wires);
             next = next.min(holds_until.unwrap_or(Tick::NEVER));
         }
         // The publishers and deliveries that were held back need another turn.
@@ -197,7 +213,7 @@ impl Server {
         if was_held && !self.budget.is_held { now } else { next }
     }
 
-    fn sweep(&mut self, now: Tick, host: &mut impl Host) {
+    fn sweep(&mut self, now: Tick, wires: &mut impl Wires) {
         let (mut ended, mut pinged) = (Vec::new(), Vec::new());
         for connection in self.connections.iter_mut() {
             let stream = connection.outlet.stream;
@@ -223,19 +239,19 @@ impl Server {
                 }
             }
         }
-        ended.into_iter().for_each(|(stream, end)| self.end(host, stream, end));
-        pinged.into_iter().for_each(|stream| self.say(now, host, stream, "PING\r\n"));
+        ended.into_iter().for_each(|(stream, end)| self.end(wires, stream, end));
+        pinged.into_iter().for_each(|stream| self.say(now, wires, stream, "PING\r\n"));
         if self.has_news {
-            self.send_news(now, host);
+            self.send_news(now, wires);
         }
     }
 
-    fn send_news(&mut self, now: Tick, host: &mut impl Host) {
+    fn send_news(&mut self, now: Tick, wires: &mut impl Wires) {
         self.has_news = false;
         let line = self.info_line();
         for stream in self.connections.streams() {
             if self.connections.get(stream).is_some_and(|it| it.takes_updates) {
-                self.say(now, host, stream, &line);
+                self.say(now, wires, stream, &line);
             }
         }
     }
@@ -250,7 +266,7 @@ impl Server {
             "version": env!("CARGO_PKG_VERSION"),
             "go": "",
             "proto": 1,
-            "host": address.ip(),
+            "wires": address.ip(),
             "port": address.port(),
             "headers": true,
             "max_payload": max_payload,
@@ -263,17 +279,17 @@ impl Server {
     }
 
     /// Queues whole protocol lines for a client.
-    fn say(&mut self, now: Tick, host: &mut impl Host, stream: StreamId, lines: &str) {
+    fn say(&mut self, now: Tick, wires: &mut impl Wires, stream: StreamId, lines: &str) {
         let Some(connection) = self.connections.get(stream) else { return };
         let append = |queue: &mut Vec<u8>| queue.extend_from_slice(lines.as_bytes());
-        let pressure = connection.outlet.write(now, &mut self.budget, host, lines.len(), append);
+        let pressure = connection.outlet.write(now, &mut self.budget, wires, lines.len(), append);
         if pressure == Pressure::Overflow {
-            self.end(host, stream, End::SlowConsumer);
+            self.end(wires, stream, End::SlowConsumer);
         }
     }
 
     #[cold]
-    fn end(&mut self, host: &mut impl Host, stream: StreamId, end: End) {
+    fn end(&mut self, wires: &mut impl Wires, stream: StreamId, end: End) {
         let Some(mut connection) = self.connections.remove(stream) else { return };
         for id in std::mem::take(&mut connection.subscriptions) {
             self.subscriptions.remove(&mut connection, id);
@@ -286,6 +302,6 @@ impl Server {
         let (text, counter) = end.describe(&mut self.tally.closes);
         *counter += 1;
         let last_words = text.map(error_line).unwrap_or_default();
-        connection.outlet.close(&mut self.budget, host, last_words.as_bytes());
+        connection.outlet.close(&mut self.budget, wires, last_words.as_bytes());
     }
 }

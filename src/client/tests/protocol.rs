@@ -162,7 +162,7 @@ fn clients_learn_where_to_fail_over_and_a_draining_node_serves_them_while_they_m
         serde_json::json!(["me:1", "[::1]:2", "b:3"])
     );
 
-    rig.server.drain(rig.now, &mut rig.host);
+    rig.server.drain(rig.now, &mut rig.host, crate::time::Tick::NEVER);
     let notice = info(&rig.read(client));
     assert_eq!(notice["ldm"], true);
     assert_eq!(notice["connect_urls"], serde_json::json!(["[::1]:2", "b:3"]));

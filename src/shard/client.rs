@@ -1,0 +1,147 @@
+//! Runs the NATS protocol on a shard.
+
+use std::net::TcpListener;
+use std::sync::Arc;
+
+use super::{Context, LaneSlot, Placement, Published, Service, ShardReport};
+use crate::client::{Access, Host, Server, Wires};
+use crate::counters::Counters;
+use crate::gossip::{self, Message, NodeId, PublishError, Role, Run};
+use crate::io::{Event, StreamId, Streams};
+use crate::time::Tick;
+
+/// One shard's share of the clients.
+pub(crate) struct Clients {
+    server: Server,
+    /// One shard accepts for all, and holds the listener here until it starts.
+    listener: Option<TcpListener>,
+    /// The neighbours that advertise a client address, on each lane.
+    neighbours: Vec<(u8, NodeId, String)>,
+}
+
+impl Clients {
+    pub fn new(server: Server, listener: Option<TcpListener>) -> Self {
+        Self { server, listener, neighbours: Vec::new() }
+    }
+
+    pub fn set_access(&mut self, cx: &mut Context<'_>, access: Arc<Access>) {
+        self.server.set_access(cx.now, cx.streams, access);
+    }
+}
+
+impl Service for Clients {
+    fn start(&mut self, cx: &mut Context<'_>) {
+        if let Some(listener) = self.listener.take() {
+            cx.listen(listener, Placement::Spread);
+        }
+    }
+
+    fn handle_io(&mut self, cx: &mut Context<'_>, event: Event<'_>) {
+        match event {
+            Event::Accepted { socket, .. } => {
+                // A socket that cannot be set up has been reset already.
+                if let Ok(stream) = cx.adopt(socket) {
+                    let lane = cx.choose_lane();
+                    self.server.handle_accepted(cx.now, cx.streams, stream, lane.0);
+                }
+            }
+            Event::Received { stream, bytes } => {
+                self.server.handle_bytes(cx.now, cx, stream, bytes)
+            }
+            Event::Closed { stream, .. } => self.server.handle_closed(cx.streams, stream),
+            // A drained queue only needs the turn that follows.
+            Event::Drained { .. } | Event::Connected { .. } | Event::Datagrams { .. } => {}
+        }
+    }
+
+    fn turn(&mut self, cx: &mut Context<'_>) -> Tick {
+        self.server.turn(cx.now, cx)
+    }
+
+    fn is_subscribed(&self) -> bool {
+        self.server.load().subscriptions > 0
+    }
+
+    fn is_behind(&self) -> bool {
+        self.server.is_behind()
+    }
+
+    fn handle_run(&mut self, now: Tick, streams: &mut Streams, run: Run<'_>) {
+        run.messages().for_each(|message| self.server.handle_message(now, streams, &message));
+    }
+
+    fn handle_lane_event(&mut self, lane: u8, event: &gossip::Event) {
+        let (gossip::Event::Up(peer) | gossip::Event::Down(peer, _)) = event else { return };
+        self.neighbours.retain(|(its_lane, id, _)| (*its_lane, *id) != (lane, peer.id));
+        if matches!(event, gossip::Event::Up(_)) && peer.role == Role::Member {
+            self.neighbours.extend(peer.client_address.clone().map(|at| (lane, peer.id, at)));
+        }
+        self.server.set_neighbours(self.neighbours.iter().map(|(.., address)| address.as_str()));
+    }
+
+    fn drain(&mut self, cx: &mut Context<'_>, deadline: Tick) {
+        self.server.drain(cx.now, cx.streams, deadline);
+    }
+
+    fn is_drained(&self) -> bool {
+        self.server.load().connections == 0
+    }
+
+    fn stop(&mut self, cx: &mut Context<'_>) {
+        self.server.close_all(cx.streams);
+    }
+
+    fn report(&self, _: Tick, report: &mut ShardReport) {
+        self.server.tally().read_into(&mut report.counts);
+        let load = self.server.load();
+        let gauges = [
+            ("client_connections", "Open client connections.", load.connections),
+            ("client_subscriptions", "Subscriptions of clients.", load.subscriptions),
+        ];
+        gauges
+            .into_iter()
+            .for_each(|(name, help, value)| report.add_gauge(name, help, value as f64));
+        report.add_queue("client_pending_bytes", load.pending_bytes, load.pending_limit);
+    }
+}
+
+impl Wires for Streams {
+    #[inline]
+    fn output(&mut self, stream: StreamId) -> Option<&mut Vec<u8>> {
+        Streams::output(self, stream)
+    }
+
+    #[inline]
+    fn unsent(&self, stream: StreamId) -> usize {
+        Streams::unsent(self, stream)
+    }
+
+    fn notify_drained(&mut self, stream: StreamId) {
+        Streams::notify_drained(self, stream);
+    }
+
+    fn set_paused(&mut self, stream: StreamId, is_paused: bool) {
+        if is_paused { self.pause(stream) } else { self.resume(stream) }
+    }
+
+    fn close(&mut self, stream: StreamId) {
+        Streams::close(self, stream);
+    }
+}
+
+impl Host for Context<'_> {
+    #[inline]
+    fn wires(&mut self) -> &mut impl Wires {
+        self.streams
+    }
+
+    #[inline]
+    fn prefetch_key(&mut self, message: &Message<'_>) {
+        Context::prefetch_key(self, message);
+    }
+
+    #[inline]
+    fn publish(&mut self, lane: u8, message: &Message<'_>) -> Result<bool, PublishError> {
+        Context::publish(self, LaneSlot(lane), message).map(|fate| fate == Published::Fresh)
+    }
+}
