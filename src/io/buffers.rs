@@ -2,6 +2,7 @@
 
 use std::io;
 use std::num::NonZeroUsize;
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
 use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
@@ -14,7 +15,7 @@ pub(super) const BATCH: usize = 64;
 /// The input that one turn aims for: with the output that it causes, it should fit the L2 cache.
 pub(super) const TURN_BYTES: usize = 256 << 10;
 
-/// Page-aligned, zeroed memory that takes no room until it is touched.
+/// A mapping that the kernel reads and writes too.
 pub(super) struct Pages {
     start: NonNull<u8>,
     len: usize,
@@ -23,7 +24,11 @@ pub(super) struct Pages {
 // SAFETY: the mapping belongs to this value alone, and to no thread in particular.
 unsafe impl Send for Pages {}
 
+// SAFETY: a shared reference gives out only raw pointers.
+unsafe impl Sync for Pages {}
+
 impl Pages {
+    /// Zeroed memory that takes no room until it is touched.
     pub fn new(len: usize) -> io::Result<Self> {
         let size = NonZeroUsize::new(len).ok_or(io::ErrorKind::InvalidInput)?;
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
@@ -32,6 +37,15 @@ impl Pages {
         // A huge page would make one small datagram cost 2 MiB. Kernels without them refuse this.
         // SAFETY: the advice covers the mapping just made and does not change its contents.
         let _ = unsafe { mman::madvise(start, len, MmapAdvise::MADV_NOHUGEPAGE) };
+        Ok(Self { start: start.cast(), len })
+    }
+
+    /// Memory that belongs to the kernel object behind `fd`.
+    pub fn shared(fd: BorrowedFd<'_>, offset: i64, len: usize) -> io::Result<Self> {
+        let size = NonZeroUsize::new(len).ok_or(io::ErrorKind::InvalidInput)?;
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: a new mapping, at an address of the kernel's choice, overlaps no Rust value.
+        let start = unsafe { mman::mmap(None, size, access, MapFlags::MAP_SHARED, fd, offset) }?;
         Ok(Self { start: start.cast(), len })
     }
 

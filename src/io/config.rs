@@ -23,6 +23,11 @@ settings! {
         io: Backend = Backend::Auto,
         /// The network interface that `--io xdp` attaches to.
         interface: Option<String> = None,
+        /// Whether AF_XDP uses zero-copy mode where the driver has it.
+        xdp_zero_copy: bool = true,
+        /// Whether AF_XDP shards poll the device themselves and never sleep.
+        /// It lowers latency, and keeps their cores fully busy.
+        xdp_busy_poll: bool = false,
         /// The kernel buffer asked for each UDP socket, in each direction.
         /// Without CAP_NET_ADMIN, net.core.rmem_max and net.core.wmem_max cap it.
         socket_buffer: Size = Size::mib(4) => Size::kib(64)..=Size::mib(512),

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::epoll::Epoll;
 use super::uring::Uring;
+use super::xdp::{self, Share, Xdp, XdpDescription};
 use super::{
     Backend, Config, Error, ListenerId, Outbox, SocketId, Stats, StreamId, Streams, Train, Udp,
     Waker,
@@ -90,6 +91,10 @@ pub(super) trait Engine {
     fn send(&mut self, core: &mut Core, trains: &[Train], bytes: &[u8]) -> io::Result<()>;
     /// Hands over one turn's worth of input.
     fn dispatch(&mut self, core: &mut Core, handler: &mut Handler<'_>);
+    /// Adds the counters that it keeps itself.
+    fn add_stats(&self, _stats: &mut Stats) {}
+    /// Says what it is.
+    fn add_description(&self, description: &mut Description);
 }
 
 /// A shard's sockets, gathered before its thread starts.
@@ -97,13 +102,14 @@ pub struct Setup {
     config: Config,
     sockets: Vec<Udp>,
     waker: Waker,
+    share: Option<Share>,
 }
 
 impl Setup {
     /// A set-up with no sockets yet.
     pub fn new(config: &Config) -> Result<Self, Error> {
         let waker = Waker::new().map_err(Error::during("create an eventfd"))?;
-        Ok(Self { config: config.clone(), sockets: Vec::new(), waker })
+        Ok(Self { config: config.clone(), sockets: Vec::new(), waker, share: None })
     }
 
     /// Adds a socket. Ids count up from zero.
@@ -119,25 +125,37 @@ impl Setup {
 
     /// Starts the backend, for the calling thread alone to use.
     pub fn start(self) -> Result<Driver, Error> {
-        let Self { config, sockets, waker } = self;
-        let bells = vec![waker.fd()];
+        let Self { config, sockets, waker, share } = self;
+        if config.io == Backend::Xdp && share.is_none() {
+            return Err(xdp::unavailable("it was not prepared for this use", "use --io auto"));
+        }
+        let bells = share.iter().flat_map(Share::bells).chain([waker.fd()]).collect();
         let core =
             Core { sockets, streams: Streams::default(), stats: Stats::default(), waker, bells };
         let epoll = || Epoll::new(&core).map(Box::new).map_err(Error::during("set up epoll"));
-        let (engine, backend, fallback): (Box<dyn Engine>, _, _) =
+        let (mut engine, fallback): (Box<dyn Engine>, _) =
             match (config.io != Backend::Epoll).then(|| Uring::new(&core)) {
-                Some(Ok(uring)) => (Box::new(uring), Backend::Uring, None),
+                Some(Ok(uring)) => (Box::new(uring), None),
                 Some(Err(error)) if config.io == Backend::Uring => return Err(error),
-                Some(Err(error)) => (epoll()?, Backend::Epoll, Some(error.to_string())),
-                None => (epoll()?, Backend::Epoll, None),
+                Some(Err(error)) => (epoll()?, Some(error.to_string())),
+                None => (epoll()?, None),
             };
-        Ok(Driver { engine, core, backend, fallback, config })
+        if let Some(share) = share {
+            engine = Box::new(Xdp::new(share, engine));
+        }
+        Ok(Driver { engine, core, fallback, config })
     }
 }
 
 /// Does what a node's shards must do together, which for AF_XDP is to share out the interface's
 /// queues. Call it once, with every shard's set-up in order, after the last [`Setup::add_udp`].
-pub fn prepare(_setups: &mut [Setup]) -> Result<(), Error> {
+pub fn prepare(setups: &mut [Setup]) -> Result<(), Error> {
+    let Some(first) = setups.first().filter(|first| first.config.io == Backend::Xdp) else {
+        return Ok(());
+    };
+    let shards: Vec<_> = setups.iter().map(|setup| (&setup.sockets[..], setup.waker())).collect();
+    let shares = xdp::attach(&first.config, &shards)?;
+    setups.iter_mut().zip(shares).for_each(|(setup, share)| setup.share = Some(share));
     Ok(())
 }
 
@@ -156,6 +174,8 @@ pub struct Description {
     pub receive_buffer: usize,
     /// Whether the kernel granted less than [`Config::socket_buffer`].
     pub buffer_clamped: bool,
+    /// How AF_XDP is running, if it is.
+    pub xdp: Option<XdpDescription>,
 }
 
 /// One shard's I/O.
@@ -163,7 +183,6 @@ pub struct Driver {
     // Declared first, to be dropped first: it may have operations under way on the sockets.
     engine: Box<dyn Engine>,
     core: Core,
-    backend: Backend,
     fallback: Option<String>,
     config: Config,
 }
@@ -206,6 +225,7 @@ impl Driver {
     pub fn stats(&self) -> Stats {
         let mut stats = self.core.stats.clone();
         stats.drops.receive_buffer_full = self.core.sockets.iter().map(Udp::kernel_drops).sum();
+        self.engine.add_stats(&mut stats);
         stats
     }
 
@@ -213,14 +233,17 @@ impl Driver {
     pub fn describe(&self) -> Description {
         let sockets = &self.core.sockets;
         let smallest = sockets.iter().map(Udp::receive_buffer).min();
-        Description {
-            backend: self.backend,
+        let mut description = Description {
+            backend: self.config.io,
             fallback: self.fallback.clone(),
             gso: sockets.iter().all(|udp| udp.segments),
             gro: sockets.iter().any(|udp| udp.coalesces),
             receive_buffer: smallest.unwrap_or(0),
             buffer_clamped: smallest.is_some_and(|bytes| bytes < self.config.socket_buffer.0),
-        }
+            xdp: None,
+        };
+        self.engine.add_description(&mut description);
+        description
     }
 }
 

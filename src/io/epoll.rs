@@ -13,7 +13,7 @@ use super::buffers::{Appetite, BATCH, BUFFER_BYTES, Pages, TURN_BYTES};
 use super::driver::{Core, Engine, Handler};
 use super::token::Token;
 use super::udp::{self, Arrival, Envelope};
-use super::{SocketId, StreamId, Train};
+use super::{Backend, Description, SocketId, StreamId, Train};
 
 pub(super) struct Epoll {
     poll: Poll,
@@ -251,5 +251,9 @@ impl Engine for Epoll {
             received += count;
         }
         self.read_streams(core, handler);
+    }
+
+    fn add_description(&self, description: &mut Description) {
+        description.backend = Backend::Epoll;
     }
 }

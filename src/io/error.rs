@@ -28,6 +28,14 @@ pub enum Error {
         /// What would make it work.
         fix: String,
     },
+    /// There is no network interface of that name.
+    #[error("there is no interface called {name:?}; this host has {known}")]
+    NoInterface {
+        /// The name that was given.
+        name: String,
+        /// The names that there are.
+        known: String,
+    },
     /// A call that should not fail did.
     #[error("cannot {action}: {cause}")]
     System {

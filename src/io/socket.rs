@@ -27,6 +27,8 @@ pub struct Udp {
     pub(super) coalesces: bool,
     /// Whether the kernel segments what it sends.
     pub(super) segments: bool,
+    /// Whether it is one of a group in which a datagram's first byte picks the socket.
+    pub(super) steered: bool,
 }
 
 impl Udp {
@@ -52,12 +54,9 @@ impl Udp {
 
     /// What the kernel has dropped on the way to this socket.
     pub(super) fn kernel_drops(&self) -> u64 {
-        let mut info = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];
-        let mut len = size_of_val(&info) as libc::socklen_t;
-        let place = info.as_mut_ptr().cast();
-        // SAFETY: the kernel writes at most `len` bytes to `info`. A failure leaves it zero.
-        unsafe { libc::getsockopt(self.fd(), libc::SOL_SOCKET, libc::SO_MEMINFO, place, &mut len) };
-        info[libc::SK_MEMINFO_DROPS as usize].into()
+        const DROPS: usize = libc::SK_MEMINFO_DROPS as usize;
+        let info = get_option::<[u32; DROPS + 1]>(&self.socket, libc::SOL_SOCKET, libc::SO_MEMINFO);
+        info.map_or(0, |info| info[DROPS].into())
     }
 
     fn bind(address: SocketAddr, config: &Config, shared: bool) -> io::Result<Self> {
@@ -72,7 +71,13 @@ impl Udp {
         }
         let segments = set_option(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
         socket.bind(&address.into())?;
-        Ok(Self { address: local_addr(&socket)?, socket, coalesces: false, segments })
+        Ok(Self {
+            address: local_addr(&socket)?,
+            socket,
+            coalesces: false,
+            segments,
+            steered: false,
+        })
     }
 
     /// Links find the path's MTU by probing, so their datagrams must never be fragmented, nor
@@ -194,7 +199,7 @@ fn steered_group(address: SocketAddr, shards: usize, config: &Config) -> io::Res
         let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
         set_option(&sockets[0].socket, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program)?;
     }
-    sockets.into_iter().map(Udp::for_links).collect()
+    sockets.into_iter().map(|udp| Udp { steered: true, ..udp }.for_links()).collect()
 }
 
 pub(super) fn open(address: SocketAddr, kind: Type) -> io::Result<Socket> {
@@ -226,6 +231,18 @@ pub(super) fn while_busy<T>(
         }
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+pub(super) fn get_option<T: zerocopy::FromBytes>(
+    socket: &impl AsRawFd,
+    level: c_int,
+    name: c_int,
+) -> io::Result<T> {
+    let (mut value, mut len) = (T::new_zeroed(), size_of::<T>() as libc::socklen_t);
+    let place = (&raw mut value).cast();
+    // SAFETY: the kernel writes at most `len` bytes to `value`, for which any bytes are valid.
+    let status = unsafe { libc::getsockopt(socket.as_raw_fd(), level, name, place, &mut len) };
+    Ok(nix::errno::Errno::result(status).map(|_| value)?)
 }
 
 pub(super) fn set_option<T>(

@@ -52,6 +52,57 @@ counters! {
     }
 }
 
+counters! {
+    /// What has bypassed the kernel's network stack.
+    pub struct BypassTraffic as "xdp" {
+        /// Datagrams received through AF_XDP.
+        datagrams_received,
+        /// Datagrams sent through AF_XDP.
+        datagrams_sent,
+        /// Datagrams that reached one shard's queue and were copied to another shard.
+        handed_over,
+        /// Times that a queue stopped sending, so that sockets took over.
+        send_stalls,
+    }
+}
+
+counters! {
+    /// Frames received through AF_XDP and then dropped.
+    pub struct BypassDrops as "xdp_drops" by "reason" {
+        /// It was cut short, or its lengths did not agree.
+        malformed,
+        /// Its IP or UDP checksum was wrong.
+        bad_checksum,
+        /// It claimed to come from a loopback, multicast or other impossible address.
+        impossible_source,
+        /// The shard that it was for had fallen too far behind.
+        handover_full,
+    }
+}
+
+counters! {
+    /// Datagrams for this node that the XDP program left to the kernel, and so to its sockets.
+    pub struct Passes as "xdp_passed" by "reason" {
+        /// It came in fragments.
+        fragment,
+        /// It was longer than an AF_XDP frame.
+        oversized,
+        /// It reached a queue that has no AF_XDP socket.
+        no_socket,
+    }
+}
+
+/// The counters that only the AF_XDP backend has.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct BypassStats {
+    /// What was moved.
+    pub traffic: BypassTraffic,
+    /// What was lost.
+    pub drops: BypassDrops,
+    /// What was left to the kernel.
+    pub passes: Passes,
+}
+
 /// All of a backend's counters.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Stats {
@@ -59,11 +110,18 @@ pub struct Stats {
     pub traffic: Traffic,
     /// What was lost.
     pub drops: Drops,
+    /// What AF_XDP did, if it is in use.
+    pub xdp: Option<BypassStats>,
 }
 
 impl Counters for Stats {
     fn read_into(&self, counts: &mut Vec<Count>) {
         self.traffic.read_into(counts);
         self.drops.read_into(counts);
+        if let Some(xdp) = &self.xdp {
+            xdp.traffic.read_into(counts);
+            xdp.drops.read_into(counts);
+            xdp.passes.read_into(counts);
+        }
     }
 }

@@ -9,6 +9,7 @@ macro_rules! on_every_backend {
     ($($test:ident,)+) => {
         on_every_backend!(@ uring Uring $($test)+);
         on_every_backend!(@ epoll Epoll $($test)+);
+        on_every_backend!(@ xdp Xdp $($test)+);
     };
     (@ $module:ident $backend:ident $($test:ident)+) => {
         mod $module {

@@ -23,7 +23,7 @@ use super::buffers::{BATCH, TURN_BYTES};
 use super::driver::{Core, Engine, Handler};
 use super::token::Token;
 use super::udp::{self, Arrival, Envelope, SegmentSize};
-use super::{Error, SocketId, StreamId, Train};
+use super::{Backend, Description, Error, SocketId, StreamId, Train};
 
 const DATAGRAM_GROUP: u16 = 0;
 const STREAM_GROUP: u16 = 1;
@@ -373,6 +373,10 @@ impl Engine for Uring {
     fn dispatch(&mut self, core: &mut Core, handler: &mut Handler<'_>) {
         self.dispatch_datagrams(core, handler);
         self.dispatch_reads(core, handler);
+    }
+
+    fn add_description(&self, description: &mut Description) {
+        description.backend = Backend::Uring;
     }
 }
 
