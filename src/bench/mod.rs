@@ -10,6 +10,7 @@ pub mod process;
 pub mod progress;
 pub mod report;
 pub mod schedule;
+pub mod wire;
 
 /// The arguments of `bruit bench`.
 #[derive(Debug, clap::Args)]

@@ -15,7 +15,7 @@ pub struct Common {
     #[arg(long = "seconds", value_name = "N", default_value = "5", value_parser = parse_seconds)]
     pub duration: Duration,
     /// The I/O backend of the nodes that are measured
-    #[arg(long, default_value = "auto", value_parser = ["auto", "uring", "epoll"], ignore_case = true)]
+    #[arg(long, default_value = "auto", value_parser = ["auto", "uring", "epoll", "xdp"], ignore_case = true)]
     pub io: String,
     /// Print one JSON object instead of a table
     #[arg(long)]

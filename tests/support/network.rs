@@ -95,6 +95,16 @@ impl Host {
         action()
     }
 
+    /// Joins it to `other` by a veth pair called `name`, with `options` such as `mtu 9000`.
+    pub fn cable(&self, other: &Self, name: &str, options: &str) {
+        let path = format!("/proc/{}/fd/{}", std::process::id(), other.namespace.as_raw_fd());
+        let end = format!("name {name} {options}");
+        self.run(&format!("ip link add {end} type veth peer {end} netns {path}"));
+        for host in [self, other] {
+            host.run(&format!("ip link set {name} up"));
+        }
+    }
+
     /// Runs a command line, split at spaces, and returns its output. It must succeed.
     #[track_caller]
     pub fn run(&self, line: &str) -> String {

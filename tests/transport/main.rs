@@ -24,6 +24,7 @@ macro_rules! on_every_backend {
 }
 
 mod allocations;
+mod bypass;
 mod datagrams;
 mod hosts;
 mod rig;

@@ -63,7 +63,8 @@ fn checksum(bytes: &[u8], seed: u32) -> [u8; 2] {
     // `csum::partial` reads past the end of a slice that is not a whole number of words.
     let (words, tail) = bytes.split_at(bytes.len() & !7);
     let last = tail.iter().rev().fold(0u64, |word, &byte| word << 8 | u64::from(byte));
-    csum::fold_checksum(csum::partial(&last.to_le_bytes(), csum::partial(words, seed))).to_ne_bytes()
+    csum::fold_checksum(csum::partial(&last.to_le_bytes(), csum::partial(words, seed)))
+        .to_ne_bytes()
 }
 
 /// Why a frame was refused.
