@@ -1,0 +1,16 @@
+//! The ledger relay: its codec against outside vectors, its protocol against a strict peer on
+//! virtual time, and the binary as real processes.
+
+#[path = "../support/mod.rs"]
+pub mod support;
+
+mod block_log;
+mod connections;
+mod forks;
+mod parsers;
+mod situations;
+mod strict;
+mod syncing;
+mod transactions;
+mod vectors;
+mod world;

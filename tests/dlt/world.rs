@@ -1,0 +1,255 @@
+//! One relay and its peers, joined in memory and run on virtual time.
+
+use std::net::SocketAddr;
+use std::ops::{Index, IndexMut};
+use std::time::Duration;
+
+use bruit::counters::Counters;
+use bruit::dlt::forge::Forge;
+use bruit::dlt::wire::{BlockId, Message};
+use bruit::dlt::{Chain, Command, Config, Now, PeerId, Relay, RollingChain, Seed, Status};
+use bruit::time::Tick;
+
+use crate::strict::Strict;
+
+/// The wall clock when a world begins. It is after every block that the tests make.
+pub const START: u32 = 1_790_000_000;
+
+/// A validator whose chain began long enough ago.
+pub fn forge() -> Forge {
+    Forge::new("ann", START - 1_000_000)
+}
+
+pub fn extend(forge: &mut Forge, count: usize) -> Vec<Vec<u8>> {
+    (0..count).map(|_| forge.quick_block(&[])).collect()
+}
+
+pub struct Remote {
+    pub node: Strict,
+    pub address: SocketAddr,
+    pub connection: Option<PeerId>,
+    /// Whether a dial succeeds. `None` lets it hang.
+    pub answers: Option<bool>,
+    /// Whether it has stopped reading.
+    pub is_stalled: bool,
+    /// When it was dialled, in seconds.
+    pub dials: Vec<u32>,
+}
+
+pub struct World {
+    pub relay: Relay,
+    pub now: Now,
+    pub remotes: Vec<Remote>,
+    /// Subject, key and payload of what the relay has published.
+    pub published: Vec<[Vec<u8>; 3]>,
+    /// The most bytes that reach the relay in one read.
+    pub read_size: usize,
+}
+
+impl World {
+    /// A relay whose seeds are `upstreams`, after it has done all that it can at once.
+    pub fn new(upstreams: Vec<Strict>) -> Self {
+        Self::with(Config::default(), upstreams)
+    }
+
+    pub fn with(config: Config, upstreams: Vec<Strict>) -> Self {
+        let chain = RollingChain::open(&config, None).unwrap();
+        Self::on(Box::new(chain), config, upstreams)
+    }
+
+    pub fn on(chain: Box<dyn Chain>, mut config: Config, upstreams: Vec<Strict>) -> Self {
+        let address = |index| SocketAddr::from(([198, 51, 100 + index as u8, 1], 2001));
+        config.dlt_seed =
+            (0..upstreams.len()).map(|index| Seed(address(index).to_string())).collect();
+        let now = Now { tick: Tick::ZERO, unix: START };
+        let relay = Relay::new(&config, chain, now, upstreams.len() as u64).unwrap();
+        let mut world =
+            Self { relay, now, remotes: Vec::new(), published: Vec::new(), read_size: 60_001 };
+        for (index, node) in upstreams.into_iter().enumerate() {
+            world.listen(node, address(index));
+        }
+        world.relay.handle_timeout(now);
+        world.run();
+        world
+    }
+
+    /// Adds a node that the relay may dial.
+    pub fn listen(&mut self, node: Strict, address: SocketAddr) -> usize {
+        let (connection, dials) = (None, Vec::new());
+        self.remotes.push(Remote {
+            node,
+            address,
+            connection,
+            answers: Some(true),
+            is_stalled: false,
+            dials,
+        });
+        self.remotes.len() - 1
+    }
+
+    /// Adds a node that dials the relay, from an address of its own.
+    pub fn accept(&mut self, node: Strict) -> usize {
+        self.accept_from(node, SocketAddr::from(([203, 0, 113, self.remotes.len() as u8], 50_000)))
+    }
+
+    pub fn accept_from(&mut self, node: Strict, address: SocketAddr) -> usize {
+        let index = self.listen(node, address);
+        self.redial(index);
+        index
+    }
+
+    pub fn redial(&mut self, index: usize) {
+        let remote = &mut self.remotes[index];
+        remote.connection = self.relay.handle_accepted(self.now, remote.address);
+        remote.node.connect();
+        self.run();
+    }
+
+    pub fn hang_up(&mut self, index: usize) {
+        let peer = self.remotes[index].connection.take().unwrap();
+        self.relay.handle_closed(self.now, peer, "closed");
+        self.run();
+    }
+
+    pub fn is_connected(&self, index: usize) -> bool {
+        self.remotes[index].connection.is_some()
+    }
+
+    /// Moves bytes until nobody has more to say.
+    pub fn run(&mut self) {
+        for _ in 0..10_000 {
+            if !self.step() {
+                return;
+            }
+        }
+        panic!("the exchange never ends");
+    }
+
+    fn step(&mut self) -> bool {
+        let mut has_moved = false;
+        while let Some(command) = self.relay.poll_command() {
+            has_moved = true;
+            self.obey(command);
+        }
+        for remote in &mut self.remotes {
+            let Some(peer) = remote.connection else { continue };
+            remote.node.unix = self.now.unix;
+            let output = std::mem::take(&mut remote.node.link.output);
+            output
+                .chunks(self.read_size)
+                .for_each(|read| self.relay.handle_bytes(self.now, peer, read));
+            let mut input = Vec::new();
+            if !remote.is_stalled && self.relay.has_output(peer) {
+                self.relay.poll_transmit(self.now, peer, &mut input);
+                remote.node.receive(&input);
+            }
+            has_moved |= !output.is_empty() || !input.is_empty();
+        }
+        self.relay.poll_backbone(|messages| {
+            self.published
+                .extend(messages.map(|it| [it.subject, it.key, it.payload].map(Vec::from)));
+        });
+        has_moved
+    }
+
+    fn obey(&mut self, command: Command) {
+        match command {
+            Command::Dial(peer, target) => {
+                let remote = self.remotes.iter_mut().find(|it| it.address.to_string() == target);
+                let remote = remote.unwrap_or_else(|| panic!("the relay dialled {target}"));
+                remote.dials.push(self.now.unix - START);
+                match remote.answers {
+                    Some(true) => {
+                        remote.connection = Some(peer);
+                        remote.node.connect();
+                        self.relay.handle_connected(self.now, peer, remote.address);
+                    }
+                    Some(false) => self.relay.handle_closed(self.now, peer, "refused"),
+                    None => {}
+                }
+            }
+            Command::Close(peer, farewell) => {
+                for remote in self.remotes.iter_mut().filter(|it| it.connection == Some(peer)) {
+                    remote.connection = None;
+                    remote.node.receive(&farewell);
+                }
+            }
+        }
+    }
+
+    pub fn wait(&mut self, seconds: u32) {
+        for _ in 0..seconds {
+            self.now =
+                Now { tick: self.now.tick + Duration::from_secs(1), unix: self.now.unix + 1 };
+            self.relay.handle_timeout(self.now);
+            self.run();
+        }
+    }
+
+    pub fn send(&mut self, from: usize, message: &Message<'_>) {
+        self[from].send(message);
+        self.run();
+    }
+
+    pub fn send_block(&mut self, from: usize, block: &[u8]) {
+        self[from].push(block);
+        self.run();
+    }
+
+    pub fn send_transaction(&mut self, from: usize, transaction: &[u8]) {
+        self[from].send_transaction(transaction);
+        self.run();
+    }
+
+    pub fn produce(&mut self, at: usize, block: &[u8]) {
+        self[at].produce(block);
+        self.run();
+    }
+
+    pub fn status(&self) -> Status {
+        self.relay.status()
+    }
+
+    pub fn head(&self) -> BlockId {
+        BlockId(hex::decode(self.status().head_id).unwrap().try_into().unwrap())
+    }
+
+    /// A counter, or a reason for drops.
+    pub fn count(&self, name: &str) -> u64 {
+        let mut counts = Vec::new();
+        self.relay.read_into(&mut counts);
+        let found = counts.iter().find(|count| match &count.label {
+            Some((_, reason)) => reason == name,
+            None => count.name == format!("dlt_{name}"),
+        });
+        found.expect("the counter exists").value
+    }
+
+    #[track_caller]
+    pub fn assert_blameless(&self) {
+        for (index, remote) in self.remotes.iter().enumerate() {
+            assert_eq!(remote.node.offences, [""; 0], "at peer {index}");
+        }
+    }
+}
+
+impl Index<usize> for World {
+    type Output = Strict;
+
+    fn index(&self, index: usize) -> &Strict {
+        &self.remotes[index].node
+    }
+}
+
+impl IndexMut<usize> for World {
+    fn index_mut(&mut self, index: usize) -> &mut Strict {
+        &mut self.remotes[index].node
+    }
+}
+
+/// A relay in FORWARD on a chain of `length` blocks. Peer 0 is its upstream.
+pub fn synced(config: Config, length: usize) -> (World, Forge, Vec<Vec<u8>>) {
+    let mut forge = forge();
+    let blocks = extend(&mut forge, length);
+    (World::with(config, vec![Strict::holding(&blocks)]), forge, blocks)
+}
