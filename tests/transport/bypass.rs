@@ -17,6 +17,17 @@ fn rig() -> Option<(Rig, Host, Host)> {
     Some((rig, near, far))
 }
 
+/// A rig whose driver is on `direct`, a veth pair with no bridge in between.
+fn cabled(options: &str) -> Option<(Rig, Host, Host)> {
+    let (mut rig, near, far) = rig()?;
+    near.cable(&far, "direct", options);
+    (rig.near[0], rig.far[0]) = ([10, 78, 0, 1].into(), [10, 78, 0, 2].into());
+    near.run("ip address add 10.78.0.1/24 dev direct");
+    far.run("ip address add 10.78.0.2/24 dev direct");
+    rig.config.interface = Some("direct".into());
+    Some((rig, near, far))
+}
+
 fn counted(shard: &Shard) -> BypassStats {
     shard.driver.stats().xdp.unwrap()
 }
@@ -36,7 +47,7 @@ fn inject(far: &Host, frame: &[u8]) {
         // SAFETY: the storage has room for any kind of address.
         let address = unsafe { storage.view_as::<libc::sockaddr_ll>() };
         address.sll_family = libc::AF_PACKET as u16;
-        address.sll_ifindex = nix::net::if_::if_nametoindex("eth0").unwrap() as i32;
+        address.sll_ifindex = nix::net::if_::if_nametoindex("direct").unwrap() as i32;
         // SAFETY: it holds a `sockaddr_ll`, and this is the length of one.
         let address = unsafe { SockAddr::new(storage, size_of::<libc::sockaddr_ll>() as u32) };
         Socket::new(Domain::PACKET, Type::RAW, None).unwrap().send_to(frame, &address).unwrap();
@@ -45,11 +56,11 @@ fn inject(far: &Host, frame: &[u8]) {
 
 #[test]
 fn bad_frames_are_dropped_or_passed_on_and_counted() {
-    let Some((rig, _, far)) = rig() else { return };
+    let Some((rig, _, far)) = cabled("") else { return };
     let (mut shard, address) = rig.shard();
-    // From 10.77.0.2:9 to 10.77.0.1, with no UDP checksum, which IPv4 allows.
+    // From 10.78.0.2:9 to 10.78.0.1, with no UDP checksum, which IPv4 allows.
     let good = format!(
-        "ffffffffffff 020000000001 0800 4500 0020 0000 4000 4011 2631 0a4d0002 0a4d0001 \
+        "ffffffffffff 020000000001 0800 4500 0020 0000 4000 4011 262f 0a4e0002 0a4e0001 \
          0009 {:04x} 000c 0000 676f6f64",
         address.port()
     );
@@ -61,10 +72,10 @@ fn bad_frames_are_dropped_or_passed_on_and_counted() {
     send(" 000c 0000 676f6f64", "");
     send("000c 0000", "0100 0000");
     send("000c 0000", "0007 0000");
-    send("4011 2631", "4011 2632");
+    send("4011 262f", "4011 2630");
     send("000c 0000", "000c 1234");
-    send("2631 0a4d0002", "b17f 7f000001");
-    send("4000 4011 2631", "2000 4011 4631");
+    send("262f 0a4e0002", "b17e 7f000001");
+    send("4000 4011 262f", "2000 4011 462f");
     send("0800 4500", "8100 0007 0800 4500");
     // A tag that only carries a priority leaves the frame on the untagged network.
     send("0800 4500", "8100 e000 0800 4500");
@@ -163,19 +174,14 @@ fn routes_are_followed_and_policy_rules_are_left_to_the_kernel() {
 
 #[test]
 fn traffic_on_a_queue_with_no_socket_still_arrives() {
-    let Some((mut rig, near, far)) = rig() else { return };
-    near.cable(&far, "two", "numrxqueues 2 numtxqueues 2");
-    near.run("ethtool --set-channels two rx 1");
-    far.run("ethtool --set-channels two tx 1");
-    for (host, ip) in [(&near, "10.78.0.1"), (&far, "10.78.0.2")] {
-        host.run(&format!("ip address add {ip}/24 dev two"));
-    }
-    rig.config.interface = Some("two".into());
-    let (mut shard, address) = rig.shard_on([10, 78, 0, 1].into());
-    near.run("ethtool --set-channels two rx 2");
-    far.run("ethtool --set-channels two tx 2");
+    let Some((rig, near, far)) = cabled("numrxqueues 2 numtxqueues 2") else { return };
+    far.run("ethtool --set-channels direct tx 1");
+    near.run("ethtool --set-channels direct rx 1");
+    let (mut shard, address) = rig.shard();
+    near.run("ethtool --set-channels direct rx 2");
+    far.run("ethtool --set-channels direct tx 2");
     for sender in 0..40 {
-        rig.peer_on([10, 78, 0, 2].into()).0.send_to(&[sender], address).unwrap();
+        rig.peer().0.send_to(&[sender], address).unwrap();
     }
     shard.until(|seen| seen.datagrams.len() == 40);
     let stats = counted(&shard);
@@ -189,6 +195,7 @@ fn a_queue_that_binds_but_cannot_send_gives_way_to_sockets() {
     let confined = move || {
         let (mut shard, address) = rig.shard();
         let (peer, to) = rig.peer();
+        shard.idle();
         // Only AF_XDP makes this call.
         forbid(libc::SYS_sendto, libc::EINVAL);
         shard.send(to, &[b"lost".into()]);
@@ -219,14 +226,9 @@ fn the_bypass_resumes_after_the_interface_has_been_down() {
 
 #[test]
 fn jumbo_datagrams_cross_whether_or_not_they_fit_a_frame() {
-    let Some((mut rig, near, far)) = rig() else { return };
-    near.cable(&far, "big", "mtu 9000");
-    for (host, ip) in [(&near, "10.78.0.1"), (&far, "10.78.0.2")] {
-        host.run(&format!("ip address add {ip}/24 dev big"));
-    }
-    rig.config.interface = Some("big".into());
-    let (mut shard, address) = rig.shard_on([10, 78, 0, 1].into());
-    let (peer, to) = rig.peer_on([10, 78, 0, 2].into());
+    let Some((rig, ..)) = cabled("mtu 9000") else { return };
+    let (mut shard, address) = rig.shard();
+    let (peer, to) = rig.peer();
     wait_until("the neighbour to be learnt", || bypasses(&mut shard, &peer));
     for len in [3000, 3798, 3799, 8972] {
         peer.send_to(&pattern(0, len), address).unwrap();

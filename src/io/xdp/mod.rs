@@ -124,6 +124,9 @@ impl Xdp {
         stats.drops.send_buffer_full += queue.flush();
         if queue.stalled && !was_stalled {
             self.stats.traffic.send_stalls += 1;
+        }
+        // A driver that keeps failing and recovering must not flood the log.
+        if queue.stalled && !was_stalled && self.stats.traffic.send_stalls.is_power_of_two() {
             let interface = &self.share.attachment.description.interface;
             tracing::warn!(
                 interface,
