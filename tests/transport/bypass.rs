@@ -74,7 +74,7 @@ fn bad_frames_are_dropped_or_passed_on_and_counted() {
     send("000c 0000", "0007 0000");
     send("4011 262f", "4011 2630");
     send("000c 0000", "000c 1234");
-    send("262f 0a4e0002", "b17e 7f000001");
+    send("262f 0a4e0002", "b17d 7f000001");
     send("4000 4011 262f", "2000 4011 462f");
     send("0800 4500", "8100 0007 0800 4500");
     // A tag that only carries a priority leaves the frame on the untagged network.
