@@ -35,12 +35,12 @@ impl Node {
 
 /// Where a member lies in the index.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Place {
+pub(crate) struct Place {
     node: u32,
     position: u32,
 }
 
-pub(super) struct Index {
+pub(crate) struct Index {
     nodes: Slab<Node>,
     edges: HashTable<u32>,
     hasher: ahash::RandomState,

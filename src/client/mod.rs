@@ -25,10 +25,11 @@ pub(crate) use access::{Access, read_secrets};
 pub use config::Config;
 pub(crate) use counters::Tally;
 pub(crate) use host::{Host, Wires};
+pub(crate) use index::{Index, Place};
 #[doc(hidden)]
 pub use rig::fuzz;
 pub(crate) use server::{About, Server};
 #[doc(hidden)]
 pub use session::{Login, Session, SessionError};
-pub(crate) use text::{is_key, is_pattern, is_subject};
+pub(crate) use text::{header_key, is_key, is_pattern, is_subject};
 pub(crate) use tls::trusting;

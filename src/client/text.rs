@@ -44,7 +44,7 @@ pub fn is_key(key: &[u8]) -> bool {
 
 /// The `Nats-Msg-Id` of a header block, empty if it has none, or `None` if the block is malformed.
 #[inline]
-pub(super) fn header_key(block: &[u8]) -> Option<&[u8]> {
+pub(crate) fn header_key(block: &[u8]) -> Option<&[u8]> {
     let fields = block.strip_suffix(BLOCK_END)?;
     fields.strip_prefix(KEY_FIRST).filter(|key| is_key(key)).or_else(|| search_fields(fields))
 }

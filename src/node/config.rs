@@ -62,6 +62,15 @@ settings! {
 }
 
 impl Config {
+    /// The defaults, but with gossip on a free port of loopback and no NATS port, so that it can
+    /// run beside any other node.
+    pub fn ephemeral() -> Self {
+        let mut config = Self::default();
+        config.node.listen.set_port(0);
+        config.client.client = None;
+        config
+    }
+
     /// Each group of settings, under a heading.
     pub fn groups(&mut self) -> Vec<(&'static str, &mut dyn Settings)> {
         vec![

@@ -1,5 +1,6 @@
 //! A whole node: its config, its start-up, and the handle through which a program uses it.
 
+mod api;
 mod client;
 mod config;
 mod cpus;
@@ -19,6 +20,7 @@ use crate::settings::Invalid;
 pub use crate::shard::{Gauge, Queue, ShardReport, Unresponsive};
 use crate::shard::{Lookup, Shards};
 use crate::time::Tick;
+pub use api::{Event, PublishError, Publisher, Subscription};
 pub use config::{Config, HostPort, NodeConfig};
 pub use cpus::CpuList;
 use faces::Faces;
@@ -50,6 +52,9 @@ pub enum Error {
     /// A shard is stuck, or the node has stopped.
     #[error(transparent)]
     Unresponsive(#[from] Unresponsive),
+    /// A subscription's pattern is malformed.
+    #[error("{0:?} is not a subject pattern such as orders.*.new or orders.>")]
+    BadPattern(String),
     /// The list of bans is full.
     #[error("{MAX_BANS} bans are in force, which is the most: lift one first")]
     TooManyBans,
@@ -67,6 +72,7 @@ pub struct Node {
     addresses: Addresses,
     shards: Shards,
     lookup: Lookup,
+    api: api::Api,
     is_draining: AtomicBool,
     state: Mutex<State>,
 }
@@ -99,6 +105,28 @@ impl Node {
     /// What the node has bound.
     pub fn addresses(&self) -> Addresses {
         self.addresses
+    }
+
+    /// A new publisher. Its messages reach each subscriber in the order in which they were published.
+    ///
+    /// Publishers are spread over the lanes, so several can use several cores.
+    pub fn publisher(&self) -> Result<Publisher, Error> {
+        self.api.publisher(&self.shards)
+    }
+
+    /// Subscribes to the subjects that `pattern` covers: `*` stands for one token, and `>` for the
+    /// rest. Whatever reaches this node after the call returns is delivered, or reported as a gap.
+    pub fn subscribe(&self, pattern: &str) -> Result<Subscription, Error> {
+        self.subscribe_with_buffer(pattern, api::DEFAULT_BUFFER)
+    }
+
+    /// As [`Node::subscribe`], with room for `bytes` of unread messages in place of 32 MiB.
+    pub fn subscribe_with_buffer(
+        &self,
+        pattern: &str,
+        bytes: usize,
+    ) -> Result<Subscription, Error> {
+        self.api.subscribe(&self.shards, pattern, bytes)
     }
 
     /// Whether every shard's thread is alive.

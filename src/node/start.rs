@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use super::api::Api;
 use super::config::{HostPort, NodeConfig, is_loopback};
 use super::faces::{Faces, Site};
 use super::{Addresses, Config, Error, Node, State, cpus, secrets};
@@ -77,6 +78,7 @@ impl Builder {
             addresses: &mut addresses,
             lookup: &lookup,
         })?;
+        let api = Api::install(&mut builder, id, config.gossip.payload_limit());
         let contacts = contacts(own, &lookup, &builder.wakers())?;
         let keys = contacts.keys.clone();
         let shards = builder.start(Gossip {
@@ -95,6 +97,7 @@ impl Builder {
         let state = State { config, keys, bans: Vec::new(), faces: Some(faces), directory_lock };
         Ok(Node {
             id,
+            api,
             addresses,
             shards,
             lookup,

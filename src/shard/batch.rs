@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::gossip::{Delivery, Gap, Message, NodeId, Run};
+use crate::gossip::{Delivery, Gap, Message, Messages, NodeId, Run};
 
 /// A buffer that a huge message has stretched beyond this is not kept.
 const MAX_SPARE_BYTES: usize = 4 << 20;
@@ -73,12 +73,17 @@ impl Batch {
         let is_new_subject = subject != Some(message.subject);
         message.write_record(is_new_subject, &mut self.records);
         if is_new_subject {
-            // A subject comes after the flags and its own length.
-            self.subject = Some(start + 3..start + 3 + message.subject.len());
+            self.subject = Some(subject_of(start, message));
         }
         if let Some((Entry::Run { end, .. }, _)) = self.entries.last_mut() {
             *end = self.records.len();
         }
+    }
+
+    /// Moves all of `other` to the end of this batch.
+    pub fn append(&mut self, other: &mut Self) {
+        other.iter().for_each(|(delivery, mark)| self.push(delivery, mark));
+        other.clear();
     }
 
     /// The delivery at `index`, with its mark.
@@ -98,4 +103,47 @@ impl Batch {
     pub fn iter(&self) -> impl Iterator<Item = (Delivery<'_>, u8)> {
         (0..).map_while(|index| self.get(index))
     }
+}
+
+/// Reads a batch one message at a time, without holding a borrow in between. The batch's runs must
+/// all come from [`Batch::push_message`].
+#[derive(Default)]
+pub(crate) struct Cursor {
+    entry: usize,
+    offset: usize,
+    subject: Range<usize>,
+}
+
+impl Cursor {
+    #[inline]
+    pub fn has_more(&self, batch: &Batch) -> bool {
+        self.entry < batch.entries.len()
+    }
+
+    /// The next message with its origin, or the next gap.
+    #[inline]
+    pub fn next<'a>(&mut self, batch: &'a Batch) -> Option<Result<(NodeId, Message<'a>), Gap>> {
+        let (origin, end) = match batch.entries.get(self.entry)?.0 {
+            Entry::Run { origin, end, .. } => (origin, end),
+            Entry::Gap(gap) => {
+                self.entry += 1;
+                return Some(Err(gap));
+            }
+        };
+        let mut message = Messages::new(&batch.records[self.offset..end], 0).next()?;
+        let has_subject = !message.subject.is_empty();
+        if has_subject {
+            self.subject = subject_of(self.offset, &message);
+        }
+        self.offset += message.record_len(has_subject);
+        self.entry += usize::from(self.offset == end);
+        message.subject = &batch.records[self.subject.clone()];
+        Some(Ok((origin, message)))
+    }
+}
+
+/// Where the subject lies in a record that begins at `start`: after the flags and its own length.
+#[inline]
+fn subject_of(start: usize, message: &Message<'_>) -> Range<usize> {
+    start + 3..start + 3 + message.subject.len()
 }

@@ -1,0 +1,256 @@
+//! The shard's end of a subscription, and the queue between the two ends.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task;
+use std::time::Duration;
+
+use super::neighbors::Change;
+use super::wait;
+use crate::gossip::{Delivery, Gap, Message, NodeId};
+use crate::shard::batch::Batch;
+use crate::time::Tick;
+
+/// Batches are handed over at this size, and smaller ones are joined.
+const BATCH_BYTES: usize = 64 << 10;
+const MAX_SPARE_BATCHES: usize = 8;
+const MIN_BUFFER: usize = 64 << 10;
+/// How long a subscriber whose buffer is half full may hold publishers back, to halve that again.
+const PATIENCE: Duration = Duration::from_millis(250);
+/// When to try again if the subscriber has the lock.
+const LOCK_RETRY: Duration = Duration::from_micros(50);
+/// Misses from more origins than this are reported together, without an origin.
+const MAX_MISSED_ORIGINS: usize = 4096;
+/// Neighbour events do not count against the buffer, and have this cap instead.
+const MAX_CHANGES: usize = 16_384;
+
+pub(super) enum Item {
+    Batch(Batch),
+    Change(Box<Change>),
+}
+
+/// The shard only ever tries the lock, once for each batch, so a subscriber cannot block it.
+#[derive(Default)]
+pub(super) struct Mailbox {
+    queue: Mutex<Queue>,
+    pub is_abandoned: AtomicBool,
+}
+
+impl Mailbox {
+    pub fn lock(&self) -> MutexGuard<'_, Queue> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    items: VecDeque<Item>,
+    bytes: usize,
+    changes: usize,
+    spare: Vec<Batch>,
+    /// The shard wants a turn once no more than this many bytes are queued.
+    wake_at: Option<usize>,
+    /// Whether the subscriber has emptied the queue since the shard last looked.
+    was_emptied: bool,
+    pub task: Option<task::Waker>,
+    pub is_closed: bool,
+}
+
+impl Queue {
+    pub fn pop(&mut self) -> Option<Item> {
+        let item = self.items.pop_front()?;
+        match &item {
+            Item::Batch(batch) => self.bytes -= batch.size(),
+            Item::Change(_) => self.changes -= 1,
+        }
+        self.was_emptied |= self.items.is_empty();
+        Some(item)
+    }
+
+    pub fn recycle(&mut self, mut batch: Batch) {
+        if self.spare.len() < MAX_SPARE_BATCHES {
+            batch.clear();
+            self.spare.push(batch);
+        }
+    }
+
+    pub fn is_shard_due(&mut self) -> bool {
+        self.wake_at.take_if(|bytes| self.bytes <= *bytes).is_some()
+    }
+
+    /// Leaves `batch` empty.
+    fn push(&mut self, batch: &mut Batch) {
+        self.bytes += batch.size();
+        match self.items.back_mut() {
+            _ if batch.is_empty() => {}
+            Some(Item::Batch(last)) if last.size() + batch.size() <= BATCH_BYTES => {
+                last.append(batch)
+            }
+            _ => {
+                let spare = self.spare.pop().unwrap_or_default();
+                self.items.push_back(Item::Batch(std::mem::replace(batch, spare)));
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pace {
+    KeepingUp,
+    /// Publishers wait for it, at most until then.
+    CatchingUp(Tick),
+    /// It took too long, and nobody waits for it again until it has read everything.
+    LeftBehind,
+}
+
+pub(super) struct Feed {
+    mailbox: Arc<Mailbox>,
+    capacity: usize,
+    open: Batch,
+    changes: Vec<Change>,
+    /// The bytes in the queue, when last seen.
+    queued: usize,
+    /// What has found no room, by origin. While there is any, nothing else is queued.
+    missed: BTreeMap<Option<NodeId>, Option<u64>>,
+    pace: Pace,
+    /// Messages that found no room, and neighbour events that did, since the service last asked.
+    pub dropped: (u64, u64),
+}
+
+impl Feed {
+    pub fn new(mailbox: Arc<Mailbox>, capacity: usize) -> Self {
+        Self {
+            mailbox,
+            capacity: capacity.max(MIN_BUFFER),
+            open: Batch::default(),
+            changes: Vec::new(),
+            queued: 0,
+            missed: BTreeMap::new(),
+            pace: Pace::KeepingUp,
+            dropped: (0, 0),
+        }
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.mailbox.is_abandoned.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub fn is_catching_up(&self) -> bool {
+        matches!(self.pace, Pace::CatchingUp(_))
+    }
+
+    /// The bytes that wait for the subscriber, and the most that may.
+    pub fn backlog(&self) -> (usize, usize) {
+        let queued = self.mailbox.queue.try_lock().map_or(self.queued, |queue| queue.bytes);
+        (queued + self.open.size(), self.capacity)
+    }
+
+    #[inline]
+    fn has_room(&self) -> bool {
+        self.missed.is_empty() && self.queued + self.open.size() < self.capacity
+    }
+
+    /// Returns whether it is time for [`Feed::flush`].
+    #[inline]
+    pub fn push_message(&mut self, origin: NodeId, message: &Message<'_>) -> bool {
+        if !self.has_room() {
+            self.dropped.0 += 1;
+            self.miss(Gap { origin: Some(origin), missed: Some(1) });
+            return false;
+        }
+        self.open.push_message(origin, 0, message, 0);
+        self.open.size() >= BATCH_BYTES.min(self.capacity / 4)
+    }
+
+    pub fn push_gap(&mut self, gap: Gap) {
+        if self.has_room() { self.open.push(Delivery::Gap(gap), 0) } else { self.miss(gap) }
+    }
+
+    pub fn push_change(&mut self, change: Change) {
+        if self.changes.len() < MAX_CHANGES {
+            self.changes.push(change)
+        } else {
+            self.dropped.1 += 1
+        }
+    }
+
+    fn miss(&mut self, gap: Gap) {
+        let has_room = self.missed.len() < MAX_MISSED_ORIGINS;
+        let origin = gap.origin.filter(|_| has_room || self.missed.contains_key(&gap.origin));
+        let total = self.missed.entry(origin).or_insert(Some(0));
+        *total = total.zip(gap.missed).map(|(total, more)| total.saturating_add(more));
+    }
+
+    /// Hands over what has gathered. Returns when it must be called again, at the latest.
+    pub fn flush(&mut self, now: Tick) -> Tick {
+        let is_idle = self.open.is_empty() && self.changes.is_empty() && self.missed.is_empty();
+        if is_idle && self.pace == Pace::KeepingUp {
+            return Tick::NEVER;
+        }
+        if matches!(self.pace, Pace::CatchingUp(until) if until <= now) {
+            self.pace = Pace::LeftBehind;
+        }
+        let mailbox = self.mailbox.clone();
+        let Ok(mut queue) = mailbox.queue.try_lock() else {
+            self.note_backlog(now, self.queued + self.open.size());
+            return now + LOCK_RETRY;
+        };
+        let low_mark = self.capacity / 4;
+        let was_emptied = std::mem::take(&mut queue.was_emptied);
+        if (self.pace == Pace::LeftBehind && was_emptied)
+            || (self.is_catching_up() && queue.bytes <= low_mark)
+        {
+            self.pace = Pace::KeepingUp;
+        }
+        let has_room = queue.bytes <= low_mark;
+        self.hand_over(&mut queue, has_room);
+        self.note_backlog(now, queue.bytes);
+        let is_waiting =
+            self.is_catching_up() || !self.missed.is_empty() || queue.bytes >= self.capacity;
+        queue.wake_at = is_waiting.then_some(low_mark);
+        let task = queue.task.take();
+        drop(queue);
+        wait::wake(task);
+        match self.pace {
+            Pace::CatchingUp(until) => until,
+            _ => Tick::NEVER,
+        }
+    }
+
+    fn note_backlog(&mut self, now: Tick, bytes: usize) {
+        if self.pace == Pace::KeepingUp && bytes >= self.capacity / 2 {
+            self.pace = Pace::CatchingUp(now + PATIENCE);
+        }
+    }
+
+    fn hand_over(&mut self, queue: &mut Queue, with_misses: bool) {
+        while with_misses && let Some((origin, missed)) = self.missed.pop_first() {
+            self.open.push(Delivery::Gap(Gap { origin, missed }), 0);
+        }
+        queue.push(&mut self.open);
+        for change in self.changes.drain(..) {
+            if queue.changes < MAX_CHANGES {
+                queue.changes += 1;
+                queue.items.push_back(Item::Change(Box::new(change)));
+            } else {
+                self.dropped.1 += 1;
+            }
+        }
+        self.queued = queue.bytes;
+    }
+}
+
+impl Drop for Feed {
+    /// Either the subscriber is gone or the shard has stopped, so it may wait for the lock.
+    fn drop(&mut self) {
+        let mailbox = self.mailbox.clone();
+        let mut queue = mailbox.lock();
+        self.hand_over(&mut queue, true);
+        queue.is_closed = true;
+        let task = queue.task.take();
+        drop(queue);
+        wait::wake(task);
+    }
+}

@@ -1,0 +1,134 @@
+//! The shard's end of a publisher.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::task;
+
+use crossbeam::queue::ArrayQueue;
+use rtrb::Consumer;
+
+use super::wait;
+use crate::gossip::{Message, Messages, PublishError};
+use crate::shard::{Context, LaneSlot, Published};
+
+/// The most that one publisher gets through in a turn, so that the links are served in between.
+const TURN_BYTES: usize = 256 << 10;
+/// How many keys are fetched ahead together.
+const KEYS_AHEAD: usize = 16;
+
+pub(super) struct Signals {
+    pub is_closed: AtomicBool,
+    /// The task that waits for room in the ring.
+    pub task: ArrayQueue<task::Waker>,
+}
+
+pub(super) struct Intake {
+    /// It holds whole records, each with its subject.
+    ring: Consumer<u8>,
+    signals: Arc<Signals>,
+    pub lane: LaneSlot,
+    /// What was last taken from the ring, of which `published` bytes are done.
+    records: Vec<u8>,
+    published: usize,
+}
+
+/// How far a turn got.
+pub(super) struct Progress {
+    /// Whether it stopped with more that could be published at once.
+    pub has_more: bool,
+    /// Messages that came too late for a lane that was leaving.
+    pub refused: u64,
+}
+
+impl Intake {
+    pub fn new(ring: Consumer<u8>) -> Self {
+        let signals = Signals { is_closed: AtomicBool::new(false), task: ArrayQueue::new(1) };
+        let (signals, lane) = (Arc::new(signals), LaneSlot::default());
+        Self { ring, signals, lane, records: Vec::new(), published: 0 }
+    }
+
+    pub fn signals(&self) -> Arc<Signals> {
+        self.signals.clone()
+    }
+
+    /// The bytes that were accepted and are not yet published, and the most that they can be.
+    pub fn backlog(&self) -> (usize, usize) {
+        (self.ring.slots() + self.records.len() - self.published, 2 * self.ring.buffer().capacity())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.published == self.records.len() && self.ring.is_empty()
+    }
+
+    /// Whether the publisher is gone, and all that it wrote is published.
+    pub fn is_finished(&self) -> bool {
+        self.ring.is_abandoned() && {
+            // Makes the publisher's last writes visible.
+            fence(Ordering::Acquire);
+            self.is_empty()
+        }
+    }
+
+    /// Has the publisher refuse further messages.
+    pub fn close(&self) {
+        self.signals.is_closed.store(true, Ordering::Relaxed);
+        self.wake_publisher();
+    }
+
+    fn wake_publisher(&self) {
+        fence(Ordering::SeqCst);
+        wait::wake(self.signals.task.pop());
+    }
+
+    /// Publishes what is waiting, and hands each fresh message to `deliver` too, until that
+    /// returns false.
+    pub fn publish(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut deliver: impl FnMut(&Message<'_>) -> bool,
+    ) -> Progress {
+        if self.published == self.records.len() {
+            self.refill();
+        }
+        let (mut turn_end, mut keys_ahead, mut refused) = (self.published + TURN_BYTES, 0, 0);
+        let mut messages = Messages::new(&self.records[self.published..], 0);
+        while self.published < turn_end
+            && let Some(message) = messages.next()
+        {
+            if keys_ahead > 0 {
+                keys_ahead -= 1;
+            } else if !message.key.is_empty() {
+                messages.clone().take(KEYS_AHEAD).for_each(|next| cx.prefetch_key(&next));
+                keys_ahead = KEYS_AHEAD - 1;
+            }
+            match cx.publish(self.lane, &message) {
+                Ok(Published::Fresh) if !deliver(&message) => turn_end = 0,
+                Ok(_) => {}
+                Err(PublishError::Busy) => return Progress { has_more: false, refused },
+                Err(_) => refused += 1,
+            }
+            self.published += message.record_len(true);
+        }
+        Progress { has_more: !self.is_empty(), refused }
+    }
+
+    fn refill(&mut self) {
+        let Ok(chunk) = self.ring.read_chunk(self.ring.slots()) else { return };
+        if chunk.is_empty() {
+            return;
+        }
+        let (first, second) = chunk.as_slices();
+        self.records.clear();
+        self.records.extend_from_slice(first);
+        self.records.extend_from_slice(second);
+        self.published = 0;
+        chunk.commit_all();
+        self.wake_publisher();
+    }
+}
+
+impl Drop for Intake {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
