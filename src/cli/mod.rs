@@ -1,9 +1,18 @@
 //! The command line: one module for each subcommand.
 
+mod admin_port;
+mod ban;
+mod config;
 mod exit;
+mod keygen;
+mod logs;
 mod publish;
 mod remote;
+mod run;
+mod status;
 mod subscribe;
+mod top;
+mod units;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -22,10 +31,24 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a relay. With no flags: a cluster of one, on loopback
+    Run(config::Sources),
+    /// Print a new cluster key
+    Keygen(keygen::Args),
     /// Publish a message, or each line of stdin
     Pub(publish::Args),
     /// Print the payload of each message on a subject as a line
     Sub(subscribe::Args),
+    /// Show a running node's state, neighbours and drops
+    Status(status::Args),
+    /// Watch a running node on a live dashboard
+    Top(top::Args),
+    /// End a running node's links to a peer, and refuse new ones
+    Ban(ban::Args),
+    /// Lift a ban
+    Unban(ban::Target),
+    /// Print a config file with every setting and its default, or check one
+    Config(config::Args),
     /// Measure throughput, latency and cost, and check that nothing is lost
     Bench(crate::bench::Args),
     /// Print a completion script for a shell
@@ -39,8 +62,15 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Run(sources) => run::run(sources),
+            Self::Keygen(args) => keygen::run(&args),
             Self::Pub(args) => publish::run(args),
             Self::Sub(args) => subscribe::run(args),
+            Self::Status(args) => status::run(&args),
+            Self::Top(args) => top::run(args),
+            Self::Ban(args) => ban::ban(args),
+            Self::Unban(target) => ban::unban(&target),
+            Self::Config(args) => config::run(args),
             Self::Bench(args) => crate::bench::run(args),
             Self::Completions { shell } => completions(shell),
         }
