@@ -218,18 +218,18 @@ impl Server {
         if !text::is_word(sid) {
             return Err(End::ParserError);
         }
-        Ok(if !text::is_pattern(pattern) {
-            Err(Refusal::Pattern)
-        } else if !queue.is_empty() {
+        Ok(if !queue.is_empty() {
             Err(Refusal::QueueGroup(pattern, queue))
         } else if !account.subscribe.allows(pattern) {
             Err(Refusal::Subscribing(pattern))
-        } else if self.subscriptions.find(connection, sid).is_some() {
-            Ok(())
         } else if connection.subscriptions.len() >= self.config.client_max_subscriptions
             || self.subscriptions.bytes() >= self.config.client_subscription_bytes.0
         {
             Err(Refusal::TooManySubscriptions)
+        } else if self.subscriptions.find(connection, sid).is_some() {
+            Ok(())
+        } else if !text::is_pattern(pattern) {
+            Err(Refusal::Pattern)
         } else {
             self.subscriptions.insert(connection, pattern, sid);
             Ok(())
