@@ -4,6 +4,7 @@
 
 pub mod check;
 mod client;
+mod dlt;
 pub mod load;
 pub mod options;
 pub mod process;
@@ -24,6 +25,8 @@ pub struct Args {
 enum Bench {
     /// Publishers and subscribers on the NATS port of a relay, or of any NATS server
     Client(client::Args),
+    /// A ledger relay: syncing, serving blocks, and forwarding transactions
+    Dlt(dlt::Args),
     #[command(hide = true)]
     Tether(process::Tether),
 }
@@ -32,6 +35,7 @@ enum Bench {
 pub fn run(args: Args) -> anyhow::Result<()> {
     match args.bench {
         Some(Bench::Client(args)) => client::run(&args),
+        Some(Bench::Dlt(args)) => dlt::run(&args),
         Some(Bench::Tether(tether)) => tether.exec(),
         None => anyhow::bail!("name a benchmark"),
     }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::wire::PublicKey;
-use crate::settings::{Invalid, Settings, Size, Value, settings};
+use crate::settings::{Invalid, Size, Value, settings};
 
 const HOUR: Duration = Duration::from_secs(3600);
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -57,13 +57,13 @@ settings! {
 impl Config {
     pub(crate) const MIN_STATS_INTERVAL: Duration = Duration::from_secs(30);
 
-    /// Checks the settings, each by itself and against the others.
-    pub fn check(&self) -> Result<(), Invalid> {
+    /// Checks the settings against each other.
+    pub fn validate(&self) -> Result<(), Invalid> {
         if self.dlt.is_none() && !self.dlt_seed.is_empty() {
             let reason = "the ledger relay is off; give dlt an address to listen on".to_owned();
             return Err(Invalid { name: "dlt_seed".to_owned(), reason });
         }
-        self.check_ranges()
+        Ok(())
     }
 }
 

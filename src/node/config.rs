@@ -24,6 +24,8 @@ pub struct Config {
     pub health: health::Config,
     /// The NATS port.
     pub client: client::Config,
+    /// The VIZ ledger relay.
+    pub dlt: crate::dlt::Config,
 }
 
 settings! {
@@ -79,6 +81,7 @@ impl Config {
             ("Gossip", &mut self.gossip),
             ("Failure detection", &mut self.health),
             ("Clients", &mut self.client),
+            ("Ledger relay", &mut self.dlt),
         ]
     }
 
@@ -88,6 +91,7 @@ impl Config {
         self.gossip.validate()?;
         self.node.check_addresses()?;
         self.client.validate()?;
+        self.dlt.validate()?;
         client::Access::load(&self.client)?;
         cpus::choose(&self.node, self.gossip.lanes)?;
         secrets::read_keys(&self.node)?;

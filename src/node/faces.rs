@@ -12,6 +12,8 @@ pub(super) struct Site<'a> {
     pub addresses: &'a mut Addresses,
     /// For [`Names::new`](crate::shard::Names::new).
     pub lookup: &'a Lookup,
+    /// The embedding program's chain, for the ledger relay to take.
+    pub chain: Option<Box<dyn crate::dlt::Chain>>,
 }
 
 /// The settings that a reload applies. Any other needs a restart.
@@ -29,12 +31,13 @@ pub(super) const RELOADABLE: &[&str] = &[
 /// What the faces keep outside the shards. It is dropped after the shards have stopped.
 pub(super) struct Faces {
     client: Option<super::client::Port>,
+    pub ledger: Option<crate::shard::dlt::LedgerThread>,
 }
 
 impl Faces {
     /// Binds each face that is on, and installs its services.
     pub fn install(site: &mut Site<'_>) -> Result<Self, Error> {
-        Ok(Self { client: super::client::Port::install(site)? })
+        Ok(Self { client: super::client::Port::install(site)?, ledger: super::dlt::install(site)? })
     }
 
     /// Applies a config that has passed its check. Read every file before changing anything.

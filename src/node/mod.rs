@@ -4,6 +4,7 @@ mod api;
 mod client;
 mod config;
 mod cpus;
+mod dlt;
 mod faces;
 mod report;
 mod secrets;
@@ -17,6 +18,7 @@ use std::time::Duration;
 
 use crate::gossip::{Ban, Keyring, Keys, NodeId};
 use crate::settings::Invalid;
+pub use crate::shard::dlt::Ledger;
 pub use crate::shard::{Gauge, Queue, ShardReport, Unresponsive};
 use crate::shard::{Lookup, Shards};
 use crate::time::Tick;

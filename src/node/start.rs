@@ -19,12 +19,13 @@ use crate::shard::{self, Contacts, Gossip, Hook, Lookup, Names, system_lookup};
 pub struct Builder {
     config: Config,
     hook: Option<Hook>,
+    pub(super) chain: Option<Box<dyn crate::dlt::Chain>>,
     lookup: Lookup,
 }
 
 impl Builder {
     pub(super) fn new(config: Config) -> Self {
-        Self { config, hook: None, lookup: system_lookup() }
+        Self { config, hook: None, chain: None, lookup: system_lookup() }
     }
 
     /// Sets the hook that sees each message from another node, with its publisher, before it is
@@ -52,7 +53,7 @@ impl Builder {
 
     /// Starts the node. It joins its cluster in the background.
     pub fn start(self) -> Result<Node, Error> {
-        let Self { config, hook, lookup } = self;
+        let Self { config, hook, chain, lookup } = self;
         config.check()?;
         let own = &config.node;
         let cpus = cpus::choose(own, config.gossip.lanes)?;
@@ -77,6 +78,7 @@ impl Builder {
             profile: &mut profile,
             addresses: &mut addresses,
             lookup: &lookup,
+            chain,
         })?;
         let api = Api::install(&mut builder, id, config.gossip.payload_limit());
         let contacts = contacts(own, &lookup, &builder.wakers())?;

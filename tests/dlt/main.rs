@@ -8,6 +8,7 @@ mod block_log;
 mod connections;
 mod forks;
 mod parsers;
+mod processes;
 mod situations;
 mod strict;
 mod syncing;

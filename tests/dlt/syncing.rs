@@ -262,7 +262,7 @@ pub struct Embedded {
     is_disk_full: Arc<AtomicBool>,
 }
 
-pub fn embedded() -> (Box<dyn Chain>, Arc<AtomicBool>) {
+pub fn embedded() -> (Box<Embedded>, Arc<AtomicBool>) {
     let is_disk_full = Arc::<AtomicBool>::default();
     let store = RollingChain::open(&Config::default(), None).unwrap();
     (Box::new(Embedded { store, is_disk_full: is_disk_full.clone() }), is_disk_full)

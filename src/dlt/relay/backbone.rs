@@ -60,10 +60,12 @@ impl Relay {
 
     /// Hands over the messages that are waiting to be published.
     pub fn poll_backbone(&mut self, publish: impl FnOnce(Messages<'_>)) {
-        if !self.to_backbone.is_empty() {
-            publish(Messages::new(&self.to_backbone, 0));
-            self.to_backbone.clear();
-        }
+        publish(Messages::new(&self.take_backbone_records().unwrap_or_default(), 0));
+    }
+
+    /// The same messages as gossip records, each with its subject.
+    pub(crate) fn take_backbone_records(&mut self) -> Option<Vec<u8>> {
+        (!self.to_backbone.is_empty()).then(|| std::mem::take(&mut self.to_backbone))
     }
 
     /// Counts messages to or from the backbone that its driver had no room for.
