@@ -4,6 +4,7 @@
 
 pub mod check;
 mod client;
+mod dht;
 mod dlt;
 pub mod load;
 pub mod options;
@@ -25,6 +26,10 @@ pub struct Args {
 enum Bench {
     /// Publishers and subscribers on the NATS port of a relay, or of any NATS server
     Client(client::Args),
+    /// A DHT node with a full table, asked from thousands of addresses
+    Dht(dht::Args),
+    #[command(hide = true)]
+    DhtFloor(dht::Floor),
     /// A ledger relay: syncing, serving blocks, and forwarding transactions
     Dlt(dlt::Args),
     #[command(hide = true)]
@@ -35,6 +40,8 @@ enum Bench {
 pub fn run(args: Args) -> anyhow::Result<()> {
     match args.bench {
         Some(Bench::Client(args)) => client::run(&args),
+        Some(Bench::Dht(args)) => dht::run(&args),
+        Some(Bench::DhtFloor(floor)) => floor.run(),
         Some(Bench::Dlt(args)) => dlt::run(&args),
         Some(Bench::Tether(tether)) => tether.exec(),
         None => anyhow::bail!("name a benchmark"),

@@ -3,6 +3,7 @@
 mod admin_port;
 mod ban;
 mod config;
+mod dht;
 mod exit;
 mod keygen;
 mod logs;
@@ -49,6 +50,8 @@ enum Command {
     Unban(ban::Target),
     /// Print a config file with every setting and its default, or check one
     Config(config::Args),
+    /// Ask the BitTorrent DHT, or store something in it
+    Dht(dht::Args),
     /// Measure throughput, latency and cost, and check that nothing is lost
     Bench(crate::bench::Args),
     /// Print a completion script for a shell
@@ -71,6 +74,7 @@ impl Command {
             Self::Ban(args) => ban::ban(args),
             Self::Unban(target) => ban::unban(&target),
             Self::Config(args) => config::run(args),
+            Self::Dht(args) => dht::run(args),
             Self::Bench(args) => crate::bench::run(args),
             Self::Completions { shell } => completions(shell),
         }

@@ -78,7 +78,8 @@ impl<'a> Reader<'a> {
             let (digits, rest) = split_digits(self.rest);
             self.rest = rest;
             let padded = digits.starts_with(b"0") && (negative || digits.len() > 1);
-            return require(!digits.is_empty() && !(canonical && padded) && self.take(b'e'));
+            require(!(canonical && padded))?;
+            return require(!digits.is_empty() && self.take(b'e'));
         }
         let keyed = self.take(b'd');
         if !keyed && !self.take(b'l') {

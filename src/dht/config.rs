@@ -52,19 +52,8 @@ impl Config {
     pub fn check(&self) -> Result<(), Invalid> {
         self.check_ranges()?;
         let timeouts = Duration::from_millis(10)..=Duration::from_secs(3);
-        let is_host_and_port = |name: &String| {
-            let parts = name.rsplit_once(':');
-            parts.is_some_and(|(host, port)| {
-                !host.is_empty() && port.parse().is_ok_and(|port: u16| port > 0)
-            })
-        };
         let needs_dht = "needs dht, the address that the DHT node listens on";
         let faults = [
-            (
-                "dht_bootstrap",
-                !self.dht_bootstrap.iter().all(is_host_and_port),
-                "expected HOST:PORT",
-            ),
             ("dht_bootstrap", self.dht.is_none() && !self.dht_bootstrap.is_empty(), needs_dht),
             ("dht_seeds", self.dht.is_none() && self.dht_seeds, needs_dht),
             (

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rand::RngExt;
 
-use super::address::{Family, from_compact, is_unicast, may_follow};
+use super::address::{Family, from_compact, may_follow};
 use super::identity::{CHALLENGE_LEN, proven_id};
 use super::krpc::{CLOSEST, Kind, Message};
 use super::query::{MAX_TOKEN_LEN, Query};
@@ -228,7 +228,9 @@ impl Operation {
             Request::Sample(_) => self.note_samples(answer),
             Request::GetPeers(_) | Request::Announce(..) => {
                 let room = MAX_PEERS - self.outcome.peers.len();
-                self.outcome.peers.extend(body.peers().filter(|peer| is_unicast(*peer)).take(room));
+                self.outcome
+                    .peers
+                    .extend(body.peers().filter(|peer| may_follow(*peer, address)).take(room));
             }
             Request::Get(target, salt) => {
                 let held = self.outcome.item.as_ref().map(Item::seq);

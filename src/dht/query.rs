@@ -6,7 +6,7 @@ use super::krpc::{Kind, write_end};
 use super::{Id, Item};
 
 /// Tokens are echoed, so this bounds the size of a query. Real ones have up to 20 bytes.
-pub(super) const MAX_TOKEN_LEN: usize = 64;
+pub(crate) const MAX_TOKEN_LEN: usize = 64;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Query<'a> {

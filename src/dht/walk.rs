@@ -69,18 +69,25 @@ impl Walk {
     /// Adds a node, unless one at its address is known. One without an id is asked last.
     pub fn add(&mut self, address: SocketAddr, id: Option<Id>) {
         let seat = seat(address);
+        let distance = id.map_or(Distance::MAX, |id| id.distance(&self.target));
         // The operator may name several ports of one host.
-        let taken =
+        let is_rival =
             |each: &Candidate| each.seat == seat && (id.is_some() || each.to.address == address);
-        if self.candidates.iter().any(taken) {
-            return;
+        if let Some(at) = self.candidates.iter().position(is_rival) {
+            // A node that has changed its id is still listed by some under the old one.
+            let held = &self.candidates[at];
+            let is_unasked = held.progress == Progress::Unasked;
+            if !(is_unasked && held.to.address == address && distance < held.distance) {
+                return;
+            }
+            self.candidates.remove(at);
         }
         self.insert(Candidate {
             to: Addressee { address, id, attempts: 0 },
             token: None,
             counts: true,
             seat,
-            distance: id.map_or(Distance::MAX, |id| id.distance(&self.target)),
+            distance,
             progress: Progress::Unasked,
         });
         if self.candidates.len() > MAX_CANDIDATES

@@ -24,6 +24,8 @@ pub struct Config {
     pub health: health::Config,
     /// The NATS port.
     pub client: client::Config,
+    /// The BitTorrent DHT node.
+    pub dht: crate::dht::Config,
     /// The VIZ ledger relay.
     pub dlt: crate::dlt::Config,
 }
@@ -81,6 +83,7 @@ impl Config {
             ("Gossip", &mut self.gossip),
             ("Failure detection", &mut self.health),
             ("Clients", &mut self.client),
+            ("DHT", &mut self.dht),
             ("Ledger relay", &mut self.dlt),
         ]
     }
@@ -91,6 +94,7 @@ impl Config {
         self.gossip.validate()?;
         self.node.check_addresses()?;
         self.client.validate()?;
+        super::dht::check(self)?;
         self.dlt.validate()?;
         client::Access::load(&self.client)?;
         cpus::choose(&self.node, self.gossip.lanes)?;

@@ -31,13 +31,23 @@ pub(super) const RELOADABLE: &[&str] = &[
 /// What the faces keep outside the shards. It is dropped after the shards have stopped.
 pub(super) struct Faces {
     client: Option<super::client::Port>,
+    pub dht: Option<super::dht::Face>,
     pub ledger: Option<crate::shard::dlt::LedgerThread>,
 }
 
 impl Faces {
     /// Binds each face that is on, and installs its services.
     pub fn install(site: &mut Site<'_>) -> Result<Self, Error> {
-        Ok(Self { client: super::client::Port::install(site)?, ledger: super::dlt::install(site)? })
+        Ok(Self {
+            client: super::client::Port::install(site)?,
+            dht: super::dht::Face::install(site)?,
+            ledger: super::dlt::install(site)?,
+        })
+    }
+
+    /// What finds seeds through the DHT, if that is on.
+    pub fn discovery(&self) -> Option<&super::dht::Discovery> {
+        self.dht.as_ref()?.discovery.as_ref()
     }
 
     /// Applies a config that has passed its check. Read every file before changing anything.

@@ -4,6 +4,7 @@ mod api;
 mod client;
 mod config;
 mod cpus;
+mod dht;
 mod dlt;
 mod faces;
 mod report;
@@ -25,6 +26,7 @@ use crate::time::Tick;
 pub use api::{Event, PublishError, Publisher, Subscription};
 pub use config::{Config, HostPort, NodeConfig};
 pub use cpus::CpuList;
+pub use dht::{Dht, DhtError};
 use faces::Faces;
 pub use report::{Addresses, BanStatus, Report};
 pub use start::Builder;
@@ -131,6 +133,11 @@ impl Node {
         self.api.subscribe(&self.shards, pattern, bytes)
     }
 
+    /// A handle to the node's DHT node, if it has one and has not shut down.
+    pub fn dht(&self) -> Option<Dht> {
+        Some(self.state().faces.as_ref()?.dht.as_ref()?.handle.clone())
+    }
+
     /// Whether every shard's thread is alive.
     pub fn is_running(&self) -> bool {
         self.shards.are_running()
@@ -172,10 +179,13 @@ impl Node {
         // The new keys must suit the addresses that are in use, whatever the new config says.
         let NodeConfig { listen, advertise, .. } = state.config.node;
         NodeConfig { listen, advertise, ..config.node.clone() }.check_addresses()?;
-        let contacts = start::contacts(&config.node, &self.lookup, &self.shards.wakers())?;
+        let discovery = state.faces.as_ref().and_then(Faces::discovery);
+        let contacts =
+            start::contacts(&config.node, &self.lookup, discovery, &self.shards.wakers())?;
         if let Some(faces) = &state.faces {
             faces.reload(config, &self.shards)?;
         }
+        discovery.inspect(|discovery| discovery.follow(&contacts.keys.cluster));
         state.keys = contacts.keys.clone();
         self.shards.set_contacts(contacts)?;
         let mut changed = state.config.differences(config);

@@ -29,7 +29,7 @@ pub(super) fn read_keys(config: &NodeConfig) -> Result<Keys, Invalid> {
     Ok(Keys { cluster, gateway: read("gateway_key_file", &config.gateway_key_file)? })
 }
 
-fn read_text(path: &Path) -> io::Result<String> {
+pub(super) fn read_text(path: &Path) -> io::Result<String> {
     let mut text = String::new();
     File::open(path)?.take(MAX_KEY_FILE_BYTES + 1).read_to_string(&mut text)?;
     if text.len() as u64 > MAX_KEY_FILE_BYTES {
@@ -57,7 +57,7 @@ pub(super) fn load_identity(directory: &Path) -> io::Result<Identity> {
     let path = directory.join(NODE_KEY_FILE);
     let text = match read_text(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            return create_identity(&path, directory);
+            return create_identity(directory);
         }
         text => text?,
     };
@@ -75,16 +75,21 @@ pub(super) fn load_identity(directory: &Path) -> io::Result<Identity> {
     Ok(Identity::from_secret(secret))
 }
 
-/// A crash leaves the whole key or none.
-fn create_identity(path: &Path, directory: &Path) -> io::Result<Identity> {
+fn create_identity(directory: &Path) -> io::Result<Identity> {
     let identity = Identity::generate();
+    let text = format!("{NODE_KEY_PREFIX}{}\n", hex::encode(identity.secret()));
+    write_private(directory, NODE_KEY_FILE, &text).map(|()| identity)
+}
+
+/// Replaces a file that only its owner may read. A crash leaves the old text or the new.
+pub(super) fn write_private(directory: &Path, name: &str, text: &str) -> io::Result<()> {
+    let path = directory.join(name);
     let draft = path.with_extension("new");
     // If one is left over and stays, creating it fails and says why.
     let _ = fs::remove_file(&draft);
     let mut file = File::options().write(true).create_new(true).mode(OWNER_ONLY).open(&draft)?;
-    writeln!(file, "{NODE_KEY_PREFIX}{}", hex::encode(identity.secret()))?;
+    file.write_all(text.as_bytes())?;
     file.sync_all()?;
     fs::rename(draft, path)?;
-    File::open(directory)?.sync_all()?;
-    Ok(identity)
+    File::open(directory)?.sync_all()
 }

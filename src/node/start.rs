@@ -81,8 +81,9 @@ impl Builder {
             chain,
         })?;
         let api = Api::install(&mut builder, id, config.gossip.payload_limit());
-        let contacts = contacts(own, &lookup, &builder.wakers())?;
+        let contacts = contacts(own, &lookup, faces.discovery(), &builder.wakers())?;
         let keys = contacts.keys.clone();
+        faces.discovery().inspect(|discovery| discovery.follow(&keys.cluster));
         let shards = builder.start(Gossip {
             port,
             dial_from: own.dial_from(),
@@ -113,16 +114,18 @@ impl Builder {
 pub(super) fn contacts(
     config: &NodeConfig,
     lookup: &Lookup,
+    discovery: Option<&super::dht::Discovery>,
     wakers: &[Waker],
 ) -> Result<Contacts, Error> {
     let keys = secrets::read_keys(config)?;
     let lookup =
         if keys.cluster.is_empty() { loopback_only(lookup.clone()) } else { lookup.clone() };
-    let resolve = |peers: &[HostPort]| {
-        let names: Vec<String> = peers.iter().map(HostPort::to_string).collect();
-        Names::new(&names, &lookup, wakers).map_err(Error::during("start a thread"))
-    };
-    Ok(Contacts { keys, seeds: resolve(&config.seed)?, gateways: resolve(&config.gateway)? })
+    let names = |peers: &[HostPort]| peers.iter().map(HostPort::to_string).collect::<Vec<_>>();
+    let (mut seeds, gateways) = (names(&config.seed), names(&config.gateway));
+    let lookup = discovery.into_iter().fold(lookup, |lookup, dht| dht.extend(&mut seeds, lookup));
+    let resolve =
+        |names| Names::new(names, &lookup, wakers).map_err(Error::during("start a thread"));
+    Ok(Contacts { keys, seeds: resolve(&seeds)?, gateways: resolve(&gateways)? })
 }
 
 fn loopback_only(lookup: Lookup) -> Lookup {

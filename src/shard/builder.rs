@@ -80,16 +80,10 @@ impl Builder {
         services.push(Box::new(service));
     }
 
-    /// Adds a service that gets the datagrams of `socket`.
-    pub fn install_with_udp<S: Service>(
-        &mut self,
-        shard: usize,
-        socket: Udp,
-        service: impl FnOnce(SocketId) -> S,
-    ) {
+    /// Adds a socket whose datagrams go to the service that is installed next on that shard.
+    pub fn claim_udp(&mut self, shard: usize, socket: Udp) -> SocketId {
         let owner = self.plans[shard].services.len() as u8;
-        let id = self.add_udp(shard, socket, Some(owner));
-        self.install(shard, service(id));
+        self.add_udp(shard, socket, Some(owner))
     }
 
     fn add_udp(&mut self, shard: usize, socket: Udp, owner: Option<u8>) -> SocketId {

@@ -7,6 +7,7 @@ pub(crate) mod batch;
 mod builder;
 mod bus;
 pub(crate) mod client;
+pub(crate) mod dht;
 pub(crate) mod dlt;
 mod events;
 mod greeter;

@@ -49,6 +49,9 @@ struct Packet {
     bytes: Vec<u8>,
 }
 
+/// A packet for a host, or its timer.
+type Event = (Tick, usize, Option<Box<Packet>>);
+
 pub struct Network {
     pub hosts: Vec<Host>,
     pub now: Tick,
@@ -57,8 +60,7 @@ pub struct Network {
     pub finished: AHashMap<(usize, Ticket), (Tick, Outcome)>,
     pub rng: SmallRng,
     by_address: AHashMap<SocketAddr, usize>,
-    /// A packet for a host, or its timer.
-    events: BinaryHeap<Reverse<(Tick, usize, Option<Box<Packet>>)>>,
+    events: BinaryHeap<Reverse<Event>>,
     outbox: Outbox,
 }
 

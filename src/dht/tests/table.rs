@@ -100,7 +100,8 @@ fn bad_contacts_are_not_handed_out_but_outlast_an_outage() {
 
 #[test]
 fn an_address_and_a_global_network_get_one_place_each() {
-    let cases: [(fn(usize) -> String, usize); 6] = [
+    type Place = fn(usize) -> String;
+    let cases: [(Place, usize); 6] = [
         (|number| format!("10.0.0.1:{number}"), 1),
         (|number| format!("127.0.0.2:{number}"), 1),
         (|number| format!("198.51.100.{number}:1"), 1),

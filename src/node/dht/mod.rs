@@ -1,0 +1,165 @@
+//! The DHT node of a relay: its ports, its place on the shards, and its file.
+
+mod handle;
+mod seeds;
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use super::config::invalid;
+use super::faces::Site;
+use super::{Config, Error, HostPort, secrets};
+use crate::dht::{self, Identity, Saved, Shared};
+use crate::io::{SocketId, Udp, socket};
+use crate::settings::{Invalid, Value};
+use crate::shard::Names;
+use crate::shard::dht::DhtService;
+pub use handle::{Dht, DhtError};
+pub(super) use seeds::Discovery;
+
+const FILE: &str = "dht.json";
+const SAVE_INTERVAL: Duration = Duration::from_mins(5);
+/// The shard that keeps the routing table.
+const KEEPER: usize = 0;
+
+pub(super) fn check(config: &Config) -> Result<(), Invalid> {
+    check_own(&config.dht)?;
+    if config.dht.dht_seeds && config.node.key_file.is_none() {
+        return Err(invalid(
+            "dht_seeds",
+            "needs --key-file, from which the cluster's name in the DHT follows",
+        ));
+    }
+    Ok(())
+}
+
+fn check_own(config: &dht::Config) -> Result<(), Invalid> {
+    config.check()?;
+    let check_name = |name: &String| HostPort::parse(name).map(drop);
+    config
+        .dht_bootstrap
+        .iter()
+        .try_for_each(check_name)
+        .map_err(|reason| invalid("dht_bootstrap", reason))
+}
+
+/// Binds each of the DHT's addresses on every shard, and puts the real ports into `config`.
+fn bind(
+    config: &mut dht::Config,
+    shards: usize,
+    io: &crate::io::Config,
+) -> Result<Vec<Vec<Udp>>, Error> {
+    let mut by_shard: Vec<Vec<Udp>> = std::iter::repeat_with(Vec::new).take(shards).collect();
+    for address in [&mut config.dht, &mut config.dht_ipv6].into_iter().flatten() {
+        for (sockets, socket) in by_shard.iter_mut().zip(socket::listen_udp(*address, shards, io)?)
+        {
+            *address = socket.local_addr();
+            sockets.push(socket);
+        }
+    }
+    Ok(by_shard)
+}
+
+/// The sockets for IPv4 and IPv6, given the one or two that [`bind`] made.
+fn by_family(sockets: &[SocketId]) -> [SocketId; 2] {
+    [sockets[0], sockets[sockets.len() - 1]]
+}
+
+/// What a relay's DHT node keeps outside the shards.
+pub(super) struct Face {
+    pub handle: Dht,
+    pub discovery: Option<Discovery>,
+    _saver: Option<Saver>,
+}
+
+impl Face {
+    pub fn install(site: &mut Site<'_>) -> Result<Option<Self>, Error> {
+        let mut config = site.config.dht.clone();
+        if config.dht.is_none() {
+            return Ok(None);
+        }
+        let sockets = bind(&mut config, site.shards.count(), &site.config.io)?;
+        site.addresses.dht = config.dht;
+        let directory = site.config.node.data_dir.as_deref();
+        let saved = directory.map(|path| load(path).map_err(unusable(path))).transpose()?;
+        let saved = saved.flatten().unwrap_or_else(|| Identity::generate(&mut rand::rng()).into());
+        let shared = Shared::new(&config, saved, sockets.len(), &mut rand::rng());
+        let start_saver = |path| Saver::start(path, shared.clone()).map_err(unusable(path));
+        let saver = directory.map(start_saver).transpose()?;
+
+        let waker = site.shards.wakers().swap_remove(KEEPER);
+        let mut claim = |(shard, sockets): (usize, Vec<Udp>)| -> Vec<SocketId> {
+            sockets.into_iter().map(|socket| site.shards.claim_udp(shard, socket)).collect()
+        };
+        let sockets: Vec<_> = sockets.into_iter().enumerate().map(&mut claim).collect();
+        let names = Names::new(&config.dht_bootstrap, site.lookup, std::slice::from_ref(&waker));
+        let names = names.map_err(Error::during("start a thread"))?;
+        let (keeper, orders) =
+            DhtService::keeper(shared.clone(), by_family(&sockets[KEEPER]), names, waker.clone());
+        site.shards.install(KEEPER, keeper);
+        for shard in (0..sockets.len()).filter(|shard| *shard != KEEPER) {
+            site.shards.install(shard, DhtService::new(shared.clone(), waker.clone()));
+        }
+
+        let handle = Dht::new(shared, orders, waker);
+        let port = site.config.node.advertised(site.addresses.listen).port();
+        let discovery = config
+            .dht_seeds
+            .then(|| Discovery::start(handle.clone(), &site.config.gossip.cluster, port));
+        let discovery = discovery.transpose().map_err(Error::during("start a thread"))?;
+        Ok(Some(Self { handle, discovery, _saver: saver }))
+    }
+}
+
+fn unusable(directory: &Path) -> impl Fn(io::Error) -> Error {
+    move |cause| Error::DataDir {
+        path: directory.to_owned(),
+        cause: io::Error::new(cause.kind(), format!("{FILE}: {cause}")),
+    }
+}
+
+fn load(directory: &Path) -> io::Result<Option<Saved>> {
+    match secrets::read_text(&directory.join(FILE)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        text => Saved::from_json(&text?).map(Some).map_err(io::Error::other),
+    }
+}
+
+/// Writes the node's file at the start, every few minutes, and when it is dropped.
+struct Saver {
+    stop: mpsc::Sender<()>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Saver {
+    fn start(directory: &Path, shared: Arc<Shared>) -> io::Result<Self> {
+        let directory = directory.to_owned();
+        let save = move || secrets::write_private(&directory, FILE, &shared.saved().to_json());
+        save()?;
+        let (stop, stopped) = mpsc::channel();
+        let thread = thread::Builder::new().name("bruit-dht-save".to_owned()).spawn(move || {
+            loop {
+                let is_last = stopped.recv_timeout(SAVE_INTERVAL) != Err(RecvTimeoutError::Timeout);
+                if let Err(error) = save() {
+                    tracing::warn!(%error, "cannot save the DHT's contacts");
+                }
+                if is_last {
+                    return;
+                }
+            }
+        })?;
+        Ok(Self { stop, thread: Some(thread) })
+    }
+}
+
+impl Drop for Saver {
+    fn drop(&mut self) {
+        // Both fail only if the thread has panicked, which was reported where it happened.
+        let _ = self.stop.send(());
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
