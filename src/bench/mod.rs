@@ -4,6 +4,7 @@
 
 pub mod check;
 mod client;
+mod cluster;
 mod dht;
 mod dlt;
 pub mod load;
@@ -26,6 +27,8 @@ pub struct Args {
 enum Bench {
     /// Publishers and subscribers on the NATS port of a relay, or of any NATS server
     Client(client::Args),
+    /// A cluster of real processes, from a publisher on one to a subscriber on each
+    Cluster(cluster::Args),
     /// A DHT node with a full table, asked from thousands of addresses
     Dht(dht::Args),
     #[command(hide = true)]
@@ -40,6 +43,7 @@ enum Bench {
 pub fn run(args: Args) -> anyhow::Result<()> {
     match args.bench {
         Some(Bench::Client(args)) => client::run(&args),
+        Some(Bench::Cluster(args)) => cluster::run(&args),
         Some(Bench::Dht(args)) => dht::run(&args),
         Some(Bench::DhtFloor(floor)) => floor.run(),
         Some(Bench::Dlt(args)) => dlt::run(&args),

@@ -3,15 +3,13 @@
 //! The namespaces have no names and no route out. They last as long as a descriptor or a process
 //! holds them, so a test that is killed leaves nothing behind.
 
-use std::fs::File;
 use std::net::Ipv4Addr;
-use std::os::fd::AsRawFd;
 use std::process::Command;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, LazyLock};
 
 use bruit::bench::process::with_free_ports;
-use nix::sched::{CloneFlags, setns, unshare};
+use bruit::bench::wire::Namespace;
 
 use super::{KeyFile, Node, bruit, output, program, skip};
 
@@ -25,7 +23,7 @@ impl Network {
     /// An empty network, or a [`skip`] if this user cannot make one.
     #[track_caller]
     pub fn create() -> Option<Self> {
-        let Some(namespace) = new_namespace() else {
+        let Ok(namespace) = Namespace::create().map(Arc::new) else {
             skip("root, to make network namespaces");
             return None;
         };
@@ -47,8 +45,8 @@ impl Network {
     /// Plugs in a new host with this address, which must lie in 10.0.0.0/8.
     pub fn host_at(&self, ip: Ipv4Addr) -> Host {
         let number = self.hosts.fetch_add(1, Ordering::Relaxed) + 1;
-        let namespace = new_namespace().expect("another namespace can be made");
-        let path = format!("/proc/{}/fd/{}", std::process::id(), namespace.as_raw_fd());
+        let namespace = Arc::new(Namespace::create().expect("another namespace can be made"));
+        let path = namespace.path();
         let host = Host { namespace, key: self.switch.key.clone(), ip };
         self.switch.run(&format!(
             "ip link add port{number} up master bridge0 type veth peer name eth0 netns {path}"
@@ -77,27 +75,19 @@ impl Network {
 pub struct Host {
     /// Its address on the bridge.
     pub ip: Ipv4Addr,
-    namespace: Arc<File>,
+    namespace: Arc<Namespace>,
     key: Arc<LazyLock<KeyFile>>,
 }
 
 impl Host {
     /// Runs `action` on this host. Sockets, threads and processes that it makes stay there.
     pub fn enter<T>(&self, action: impl FnOnce() -> T) -> T {
-        struct Return(File);
-        impl Drop for Return {
-            fn drop(&mut self) {
-                setns(&self.0, CloneFlags::CLONE_NEWNET).expect("the way back is open");
-            }
-        }
-        let _back = Return(current_namespace());
-        setns(&*self.namespace, CloneFlags::CLONE_NEWNET).expect("the namespace can be entered");
-        action()
+        self.namespace.enter(action)
     }
 
     /// Joins it to `other` by a veth pair called `name`, with `options` such as `mtu 9000`.
     pub fn cable(&self, other: &Self, name: &str, options: &str) {
-        let path = format!("/proc/{}/fd/{}", std::process::id(), other.namespace.as_raw_fd());
+        let path = other.namespace.path();
         let end = format!("name {name} {options}");
         self.run(&format!("ip link add {end} type veth peer {end} netns {path}"));
         for host in [self, other] {
@@ -167,13 +157,4 @@ impl Host {
             serde_json::from_str(&self.run("ip -json -stats link show eth0")).unwrap();
         links[0]["stats64"]["rx"]["bytes"].as_u64().expect("the link has counters")
     }
-}
-
-fn current_namespace() -> File {
-    File::open("/proc/thread-self/ns/net").expect("a thread has a network namespace")
-}
-
-fn new_namespace() -> Option<Arc<File>> {
-    let make = || unshare(CloneFlags::CLONE_NEWNET).ok().map(|()| Arc::new(current_namespace()));
-    std::thread::spawn(make).join().expect("the thread does not panic")
 }
