@@ -100,10 +100,6 @@ impl Keyring {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
-
-    pub(crate) fn find(&self, id: KeyId) -> Option<&ClusterKey> {
-        self.0.iter().find(|key| key.id == id)
-    }
 }
 
 impl FromIterator<ClusterKey> for Keyring {

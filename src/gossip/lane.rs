@@ -1,39 +1,30 @@
 //! One lane: a whole overlay, with its own links, views and trees.
-#![allow(unused_variables)]
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
-use super::*;
+use super::broadcast::Broadcast;
+use super::context::Context;
+use super::link::frame::{frames, protocol};
+use super::link::{LinkId, Links, Route};
+use super::membership::{Change, Membership, Net};
+use super::{
+    Ban, Batch, Delivery, DownReason, Event, Gap, Keys, LaneCounters, LaneStatus, Message, Profile,
+    PublishError, Sockets, StreamCommand, StreamKey,
+};
 use crate::io::{Outbox, SocketId};
 use crate::time::Tick;
 
-/// The UDP sockets through which a lane sends.
-#[derive(Clone, Copy, Debug)]
-pub struct Sockets {
-    /// The shard's socket on the node's port.
-    pub listener: SocketId,
-    /// The lane's own socket for dialling over IPv4.
-    pub dial_v4: Option<SocketId>,
-    /// The lane's own socket for dialling over IPv6.
-    pub dial_v6: Option<SocketId>,
-}
+/// Periodic work runs this many times in each heartbeat interval.
+const TICKS_PER_HEARTBEAT: u32 = 5;
 
-/// Frames on their way to a [`Screen`], or back.
-pub struct Batch;
-
-/// Applies the validation hook, on a thread of its own. One for each lane.
-#[derive(Default)]
-pub struct Screen;
-
-impl Screen {
-    /// Leaves out the messages for which `accept` returns false.
-    pub fn check(
-        &mut self,
-        batch: Batch,
-        accept: impl FnMut(NodeId, &Message<'_>) -> bool,
-    ) -> Batch {
-        batch
-    }
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Running,
+    /// Handing the last publications to the neighbours.
+    Flushing,
+    /// Waiting for the goodbyes to arrive.
+    Leaving,
 }
 
 /// One lane's state machine.
@@ -42,7 +33,18 @@ impl Screen {
 /// `poll_timeout` has passed, and then collects its work: `poll_deliveries`, `poll_transmit`,
 /// `poll_streams`, `poll_event`. A lane that got no input and whose timeout is not due needs no call.
 pub struct Lane {
-    counters: LaneCounters,
+    index: u8,
+    cx: Context,
+    links: Links,
+    membership: Membership,
+    broadcast: Broadcast,
+    /// The frames of the packet at hand that are neither the link's own nor gossip.
+    inbox: Vec<u8>,
+    phase: Phase,
+    tick_interval: Duration,
+    tick_at: Tick,
+    /// Until when publishers are held back for want of a first neighbour.
+    joining_until: Tick,
 }
 
 impl Lane {
@@ -55,17 +57,106 @@ impl Lane {
         seed: [u8; 32],
         now: Tick,
     ) -> Self {
-        Self { counters: LaneCounters::default() }
+        let mut cx = Context::new(&profile, seed, now);
+        let links = Links::new(&mut cx, index, profile.clone(), &keys, sockets);
+        Self {
+            index,
+            membership: Membership::new(&mut cx, &profile.health),
+            broadcast: Broadcast::new(&mut cx, index, &profile, !links.filter().takes_everything()),
+            links,
+            inbox: Vec::new(),
+            phase: Phase::Running,
+            tick_interval: profile.health.heartbeat_interval / TICKS_PER_HEARTBEAT,
+            tick_at: now,
+            joining_until: now + cx.config.join_wait,
+            cx,
+        }
     }
+
+    /// Runs something on membership, and passes what changed on to broadcast.
+    fn with_membership(&mut self, act: impl FnOnce(&mut Membership, &mut Net<'_>)) {
+        act(&mut self.membership, &mut Net { cx: &mut self.cx, links: &mut self.links });
+        while let Some(change) = self.membership.poll_change() {
+            match change {
+                Change::Up(id) => self
+                    .links
+                    .get(id)
+                    .into_iter()
+                    .for_each(|link| self.broadcast.add_peer(id, link)),
+                Change::Down(id) => self.broadcast.remove_peer(&mut self.cx, id),
+                Change::Outage => {
+                    self.broadcast.report_unknown_gap(Gap { origin: None, missed: None })
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn handle_link_events(&mut self) {
+        while let Some(event) = self.links.poll_event() {
+            self.with_membership(|membership, net| membership.handle_link_event(net, event));
+        }
+    }
+
+    /// Takes the time. After a pause longer than retention, whatever waits in the sockets has aged
+    /// unseen, so the links end before any of it is read.
+    #[inline]
+    fn advance(&mut self, now: Tick) {
+        self.cx.now = now;
+        if now > self.tick_at
+            && now - self.tick_at > self.cx.config.retention_time.max(Duration::from_secs(10))
+        {
+            if now - self.tick_at >= self.cx.config.forget_after() / 2 {
+                self.broadcast.report_unknown_gap(Gap { origin: None, missed: None });
+            }
+            self.tick_at = now;
+            self.with_membership(|membership, net| {
+                membership.part_where(net, |_, _| Some(DownReason::Failed))
+            });
+        }
+    }
+
     /// Replaces the keys. Links that rest on a removed key end.
-    pub fn set_keys(&mut self, now: Tick, keys: Keys) {}
+    pub fn set_keys(&mut self, now: Tick, keys: Keys) {
+        self.advance(now);
+        self.links.set_keys(&keys);
+        self.with_membership(|membership, net| {
+            let is_removed =
+                |links: &Links, id| links.get(id).is_some_and(|link| !links.holds_key_of(link));
+            membership.part_where(net, |links, id| {
+                is_removed(links, id).then_some(DownReason::KeyRemoved)
+            });
+            membership.rekey(net);
+        });
+    }
+
     /// Replaces the seeds. `is_partial` says that some names have not resolved yet.
-    pub fn set_seeds(&mut self, now: Tick, addresses: &[SocketAddr], is_partial: bool) {}
+    pub fn set_seeds(&mut self, now: Tick, addresses: &[SocketAddr], is_partial: bool) {
+        self.advance(now);
+        self.with_membership(|membership, net| membership.set_seeds(net, addresses, is_partial));
+    }
+
     /// Replaces the gateways to dial, each with the addresses of its name.
-    pub fn set_gateways(&mut self, now: Tick, gateways: &[Vec<SocketAddr>]) {}
+    pub fn set_gateways(&mut self, now: Tick, gateways: &[Vec<SocketAddr>]) {
+        self.advance(now);
+        self.with_membership(|membership, net| membership.set_gateways(net, gateways));
+    }
+
     /// Replaces the bans. Links to banned peers end.
-    pub fn set_bans(&mut self, now: Tick, bans: &[Ban]) {}
+    pub fn set_bans(&mut self, now: Tick, bans: &[Ban]) {
+        self.advance(now);
+        self.links.set_bans(bans);
+        let is_banned = |links: &Links, id| {
+            links.get(id).is_some_and(|link| !links.allows(Some(link.peer.id), link.seen_at))
+        };
+        self.with_membership(|membership, net| {
+            membership
+                .part_where(net, |links, id| is_banned(links, id).then_some(DownReason::Banned));
+        });
+    }
+
     /// Takes one datagram (one segment of a train), and decrypts it in place.
+    #[inline]
     pub fn handle_datagram(
         &mut self,
         now: Tick,
@@ -73,63 +164,229 @@ impl Lane {
         from: SocketAddr,
         datagram: &mut [u8],
     ) {
+        self.advance(now);
+        self.handle_packet(Route::Udp(socket, from), datagram);
     }
+
+    fn handle_packet(&mut self, from: Route, packet: &mut [u8]) {
+        self.inbox.clear();
+        let on_gossip =
+            |cx: &mut Context, sender, frame: &[u8]| self.broadcast.handle_frame(cx, sender, frame);
+        let link = self.links.handle_packet(&mut self.cx, from, packet, &mut self.inbox, on_gossip);
+        self.handle_link_events();
+        if let Some(link) = link {
+            self.membership.heard(self.cx.now, link);
+            if !self.inbox.is_empty() {
+                self.handle_inbox(link);
+            }
+        }
+    }
+
+    fn handle_inbox(&mut self, link: LinkId) {
+        let inbox = std::mem::take(&mut self.inbox);
+        for frame in frames(&inbox) {
+            match frame.protocol {
+                protocol::MEMBERSHIP => self.with_membership(|membership, net| {
+                    membership.handle_frame(net, link, frame.body)
+                }),
+                protocol::TREE => self.broadcast.handle_signals(&mut self.cx, link, frame.body),
+                protocol::PROBE_SEEN => {}
+                _ => self.cx.counters.link_drops.unknown_frame += 1,
+            }
+        }
+        self.inbox = inbox;
+    }
+
     /// Takes an inbound TCP connection, whose lane byte is still unread. `None`: close it.
     pub fn handle_stream_accepted(&mut self, now: Tick, from: SocketAddr) -> Option<StreamKey> {
-        None
+        self.advance(now);
+        self.links.handle_stream_accepted(&mut self.cx, from)
     }
+
     /// A connection that the lane asked for is up.
-    pub fn handle_stream_connected(&mut self, now: Tick, stream: StreamKey) {}
+    pub fn handle_stream_connected(&mut self, now: Tick, stream: StreamKey) {
+        self.advance(now);
+        self.links.handle_stream_connected(&mut self.cx, stream);
+    }
+
     /// Takes bytes from a connection.
-    pub fn handle_stream_bytes(&mut self, now: Tick, stream: StreamKey, bytes: &[u8]) {}
+    pub fn handle_stream_bytes(&mut self, now: Tick, stream: StreamKey, bytes: &[u8]) {
+        self.advance(now);
+        let handle =
+            |lane: &mut Self, packet: &mut [u8]| lane.handle_packet(Route::Tcp(stream), packet);
+        Links::handle_stream_bytes(
+            self,
+            |lane| (&mut lane.links, &mut lane.cx),
+            stream,
+            bytes,
+            handle,
+        );
+    }
+
     /// A connection ended, or could not be made.
-    pub fn handle_stream_closed(&mut self, now: Tick, stream: StreamKey) {}
+    pub fn handle_stream_closed(&mut self, now: Tick, stream: StreamKey) {
+        self.advance(now);
+        self.links.handle_stream_closed(stream);
+    }
+
     /// Runs the timers that are due.
-    pub fn handle_timeout(&mut self, now: Tick) {}
+    pub fn handle_timeout(&mut self, now: Tick) {
+        self.advance(now);
+        if self.tick_at <= now {
+            // All lanes tick at the same moments, so an idle shard wakes once for them all.
+            let interval = self.tick_interval.as_nanos() as u64;
+            self.tick_at = Tick::from_nanos((now.as_nanos() / interval + 1) * interval);
+            self.with_membership(Membership::tick);
+            self.broadcast.tick(&mut self.cx);
+        }
+        self.links.handle_timeout(now);
+        self.broadcast.handle_timeout(&mut self.cx);
+    }
+
     /// When the lane next needs a turn. It is in the past while the outbox was too small.
+    #[inline]
     pub fn poll_timeout(&self) -> Tick {
-        Tick::NEVER
+        self.tick_at.min(self.links.poll_timeout()).min(self.broadcast.poll_timeout())
     }
+
     /// Publishes a message. The lane does not deliver it to its own node.
+    #[inline]
     pub fn publish(&mut self, now: Tick, message: &Message<'_>) -> Result<(), PublishError> {
-        Ok(())
+        self.publish_as(now, 0, message)
     }
+
+    /// Publishes as one of many made-up origins, for the load generator. Origin zero is this node.
+    #[inline]
+    pub(crate) fn publish_as(
+        &mut self,
+        now: Tick,
+        origin: usize,
+        message: &Message<'_>,
+    ) -> Result<(), PublishError> {
+        self.advance(now);
+        if self.phase != Phase::Running {
+            return Err(PublishError::Draining);
+        }
+        if self.is_joining() {
+            return Err(PublishError::Busy);
+        }
+        self.broadcast.publish(&mut self.cx, origin, message)
+    }
+
+    #[inline]
+    fn is_joining(&self) -> bool {
+        self.cx.now < self.joining_until && self.membership.is_joining()
+    }
+
     /// Whether `publish` would be told to wait.
+    #[inline]
     pub fn is_busy(&mut self, now: Tick) -> bool {
-        false
+        self.advance(now);
+        self.phase == Phase::Running && (self.is_joining() || self.broadcast.is_busy(&mut self.cx))
     }
+
     /// Offers deliveries until `take` returns false; that one is offered again at the next call.
-    pub fn poll_deliveries(&mut self, now: Tick, take: impl FnMut(Delivery<'_>) -> bool) {}
+    #[inline]
+    pub fn poll_deliveries(&mut self, now: Tick, take: impl FnMut(Delivery<'_>) -> bool) {
+        self.advance(now);
+        self.broadcast.poll_deliveries(&mut self.cx, take);
+    }
+
     /// Writes what the links may send now.
-    pub fn poll_transmit(&mut self, now: Tick, outbox: &mut Outbox) {}
+    pub fn poll_transmit(&mut self, now: Tick, outbox: &mut Outbox) {
+        self.advance(now);
+        self.broadcast.flush(&mut self.cx);
+        if self.phase == Phase::Flushing && self.broadcast.is_flushed(|id| self.links.get(id)) {
+            self.phase = Phase::Leaving;
+            self.with_membership(Membership::leave);
+        }
+        loop {
+            self.handle_link_events();
+            self.broadcast.wake_links(|id| self.links.wake(id));
+            let Some(id) = self.links.next_awake() else { break };
+            self.links.tend(&mut self.cx, id);
+            if let Some(link) = self.links.get_mut(id) {
+                self.broadcast.exchange(&mut self.cx, id, link);
+            }
+            if !self.links.transmit(&mut self.cx, id, outbox, &mut self.broadcast.outlet(id)) {
+                break;
+            }
+        }
+        self.links.transmit_loose(&mut self.cx, outbox);
+        self.broadcast.watch_publisher(&self.cx);
+    }
+
     /// Hands over the work for TCP. Call it after `poll_transmit`.
-    pub fn poll_streams(&mut self, run: impl FnMut(StreamCommand<'_>)) {}
+    pub fn poll_streams(&mut self, run: impl FnMut(StreamCommand<'_>)) {
+        self.links.poll_streams(run);
+    }
+
     /// The next event.
     pub fn poll_event(&mut self) -> Option<Event> {
-        None
+        self.cx.events.pop_front()
     }
+
     /// Frames that wait for the validation hook. The lane bounds the bytes that are out at once.
     pub fn poll_unscreened(&mut self) -> Option<Batch> {
-        None
+        self.broadcast.poll_unscreened()
     }
-    /// Takes back what a [`Screen`] has checked.
-    pub fn handle_screened(&mut self, now: Tick, batch: Batch) {}
-    /// Refuses further publications, hands the accepted ones to a neighbour, and then leaves.
-    pub fn drain(&mut self, now: Tick) {}
+
+    /// Takes back what a [`Screen`](super::Screen) has checked.
+    pub fn handle_screened(&mut self, now: Tick, batch: Batch) {
+        self.advance(now);
+        self.broadcast.handle_screened(&mut self.cx, &batch);
+    }
+
+    /// Refuses further publications, hands the accepted ones to the neighbours, and then leaves.
+    pub fn drain(&mut self, now: Tick) {
+        self.advance(now);
+        if self.phase == Phase::Running {
+            (self.phase, self.tick_at) = (Phase::Flushing, now);
+        }
+    }
+
     /// Whether a drain has finished.
     pub fn has_left(&self) -> bool {
-        true
+        self.phase == Phase::Leaving && !self.links.has_closing()
     }
+
     /// Whether the lane has a neighbour, or needs none.
     pub fn is_ready(&self) -> bool {
-        true
+        self.membership.is_ready()
     }
+
     /// One look at the lane.
     pub fn status(&self, now: Tick) -> LaneStatus {
-        LaneStatus::default()
+        let link_status = |id| {
+            let (queue, lag) = self.broadcast.backlog(now, id);
+            Some(self.links.get(id)?.status(now, &self.membership.health(now, id)?, queue, lag))
+        };
+        let (beacon, cluster_size) = self.membership.census();
+        let mut status = LaneStatus {
+            lane: self.index,
+            ready: self.is_ready(),
+            beacon: format!("{beacon:08x}"),
+            cluster_size,
+            links: self.membership.neighbor_links().filter_map(link_status).collect(),
+            open_links: self.links.count(),
+            passive_peers: self.membership.passive_count(),
+            ..LaneStatus::default()
+        };
+        self.broadcast.describe(&self.cx, now, &mut status);
+        status
     }
+
     /// What the lane has counted.
     pub fn counters(&self) -> &LaneCounters {
-        &self.counters
+        &self.cx.counters
+    }
+
+    /// The ids of the active view.
+    pub(crate) fn active_view(&self) -> impl Iterator<Item = super::NodeId> {
+        self.membership
+            .active()
+            .iter()
+            .filter_map(|id| self.links.get(*id))
+            .map(|link| link.peer.id)
     }
 }

@@ -16,9 +16,6 @@ const LONG_PAYLOAD: u8 = 1 << 4;
 /// Stands alone, before a count of messages that a filter or a hook left out.
 const OMITTED: u8 = 1 << 5;
 
-/// The length of the record that [`write_omitted`] writes.
-pub(crate) const OMITTED_LEN: usize = 5;
-
 /// What a publisher sends and a subscriber gets. An empty field is an absent one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Message<'a> {
@@ -35,6 +32,9 @@ pub struct Message<'a> {
 }
 
 impl<'a> Message<'a> {
+    /// Where the subject begins in a record that has one.
+    pub(crate) const SUBJECT_OFFSET: usize = 3;
+
     /// A message with a subject and a payload only.
     pub fn new(subject: &'a str, payload: &'a [u8]) -> Self {
         Self { subject: subject.as_bytes(), payload, ..Self::default() }
@@ -94,8 +94,9 @@ impl<'a> Message<'a> {
     }
 }
 
-/// Appends a record that stands for `count` messages which were left out on purpose.
-pub(crate) fn write_omitted(count: u32, out: &mut Vec<u8>) {
+/// Appends a record that stands for `count` messages which were left out on purpose. It is no
+/// longer than any other record, so leaving messages out never makes a frame grow.
+pub(crate) fn write_omitted(count: u16, out: &mut Vec<u8>) {
     out.push(OMITTED);
     out.extend_from_slice(&count.to_le_bytes());
 }
@@ -150,7 +151,7 @@ impl<'a> Messages<'a> {
     fn read(&mut self) -> Option<Message<'a>> {
         let [mut flags] = self.take()?;
         while flags == OMITTED {
-            let count = u32::from_le_bytes(self.take()?);
+            let count = u16::from_le_bytes(self.take()?);
             self.next_number = self.next_number.wrapping_add(count.into());
             [flags] = self.take()?;
         }

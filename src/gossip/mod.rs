@@ -1,17 +1,24 @@
 //! The gossip protocol: encrypted links, HyParView membership and broadcast.
 #![forbid(unsafe_code)]
 
+mod broadcast;
 mod config;
+mod context;
 mod counters;
 mod event;
+mod filter;
 mod identity;
 mod keys;
 mod lane;
+mod link;
+mod membership;
 pub mod message;
 mod profile;
 mod status;
 pub mod subject;
+mod wire;
 
+pub use broadcast::{Batch, Screen};
 pub use config::{BearerPolicy, Config, MAX_FLOOD_PAYLOAD, MAX_RESERVED_PAYLOAD, Mode};
 pub use counters::LaneCounters;
 pub use event::{
@@ -20,7 +27,8 @@ pub use event::{
 };
 pub use identity::{Identity, NodeId};
 pub use keys::{ClusterKey, KeyFileError, KeyId, Keyring, Keys};
-pub use lane::{Batch, Lane, Screen, Sockets};
+pub use lane::Lane;
+pub use link::{PathCheck, PathReport, Sockets};
 pub use message::{Message, Messages};
 pub use profile::Profile;
 pub use status::{LaneStatus, LinkStatus};

@@ -1,33 +1,57 @@
 //! What all the lanes of a node have in common.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use super::config::Config;
-use super::identity::Identity;
+use super::broadcast::Budget;
+use super::{Config, Identity, NodeId};
+use crate::health;
 
-/// A node as its lanes know it. Each lane gets a clone; clones share the retention budget.
+/// A node as its lanes know it. Each lane gets a clone; clones share the retention budget and the
+/// gateways' bandwidth caps.
 #[derive(Clone, Debug)]
 pub struct Profile {
     /// The node's key pair.
     pub identity: Identity,
     /// The gossip settings, already validated.
     pub config: Arc<Config>,
+    /// How neighbours are watched.
+    pub health: health::Config,
     /// Where peers reach this node. With a wildcard address, they use the one that they see.
     pub address: SocketAddr,
-    /// Where NATS clients reach this node, if the operator advertises it.
+    /// Where NATS clients reach this node, if the operator advertises it: up to 255 visible ASCII
+    /// characters.
     pub client_address: Option<String>,
     /// The bytes that a UDP socket's receive buffer holds.
     pub receive_buffer: usize,
     /// Whether frames from peers must pass a [`Screen`](super::Screen).
     pub is_screened: bool,
+    pub(super) budget: Budget,
+    gateway_meters: Arc<Mutex<BTreeMap<NodeId, Arc<AtomicU64>>>>,
 }
 
 impl Profile {
     /// A node with no client address and no validation hook.
     pub fn new(identity: Identity, config: Config, address: SocketAddr) -> Self {
-        let config = Arc::new(config);
-        let receive_buffer = usize::MAX;
-        Self { identity, config, address, client_address: None, receive_buffer, is_screened: false }
+        Self {
+            identity,
+            budget: Budget::new(config.retention_bytes.0, config.lanes),
+            config: Arc::new(config),
+            health: health::Config::default(),
+            address,
+            client_address: None,
+            receive_buffer: usize::MAX,
+            is_screened: false,
+            gateway_meters: Arc::default(),
+        }
+    }
+
+    /// The meter that all lanes' links to one gateway peer share.
+    pub(super) fn gateway_meter(&self, peer: NodeId) -> Arc<AtomicU64> {
+        let mut meters = self.gateway_meters.lock().unwrap_or_else(PoisonError::into_inner);
+        meters.retain(|_, meter| Arc::strong_count(meter) > 1);
+        meters.entry(peer).or_default().clone()
     }
 }

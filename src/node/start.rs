@@ -68,6 +68,7 @@ impl Builder {
         let mut profile =
             Profile::new(identity, config.gossip.clone(), own.advertised(port.address));
         profile.receive_buffer = port.udp.iter().map(Udp::receive_buffer).min().unwrap_or(0);
+        profile.health = config.health.clone();
         profile.is_screened = hook.is_some();
 
         let mut builder = shard::Builder::new(&cpus, &config.io)?;

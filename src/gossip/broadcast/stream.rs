@@ -1,0 +1,201 @@
+//! Streams, and the table of them. A stream is what one node publishes on one lane in one life.
+
+use std::ops::{Index, IndexMut};
+use std::time::Duration;
+
+use hashbrown::HashMap;
+use smallvec::SmallVec;
+
+use super::peers::PeerIndex;
+use super::repair::Repair;
+use super::signal::{Mark, Way};
+use super::throttle::Lag;
+use super::window::Window;
+use crate::gossip::NodeId;
+use crate::time::Tick;
+
+/// A stream's place in the table.
+pub type Slot = u32;
+
+/// Where one stream stands with one peer.
+#[derive(Clone, Copy, Default)]
+pub struct Edge {
+    /// The next frame to send, while `is_eager`.
+    pub cursor: u64,
+    /// How far the peer has said that it has the stream, and by what way.
+    pub their_end: u64,
+    pub their_way: Way,
+    pub lag: Lag,
+    /// Frames before the cursor that the peer's filter left out, of which it has not been told.
+    pub untold: u8,
+    pub is_eager: bool,
+    /// Whether the stream is in the peer's ready list, and in its list of announcements.
+    pub is_ready: bool,
+    pub is_announcing: bool,
+}
+
+/// A head that was announced, and is awaited from the parent.
+#[derive(Clone, Copy)]
+pub struct Awaited {
+    pub end: u64,
+    /// How far the stream had come when the wait was last extended.
+    pub progress: u64,
+    pub extensions: u8,
+    pub until: Tick,
+}
+
+pub struct Stream {
+    pub id: u64,
+    pub window: Window,
+    /// By peer. It is extended when a peer first matters.
+    pub edges: SmallVec<[Edge; 5]>,
+    /// The latest start of a message that is known to exist.
+    pub head: Mark,
+    /// The next frame and message to deliver. A flood does not use it.
+    pub next: Mark,
+    pub forget_at: Tick,
+    pub origin: NodeId,
+    /// The peer that sends this stream eagerly. For a flood, the last that brought something new.
+    pub parent: Option<PeerIndex>,
+    pub way: Way,
+    pub is_flood: bool,
+    pub is_own: bool,
+    pub is_deliverable: bool,
+    /// Whether delivery has passed the first piece of a message and not yet its last.
+    pub is_assembling: bool,
+    /// Whether delivery has passed frames that it never had, and has yet to report the gap.
+    pub has_skipped: bool,
+    /// Whether the neighbours are still to be introduced, which waits until there is a parent.
+    pub is_unspread: bool,
+    /// Whether the parent was changed after a stall, so the next frame is news to the neighbours.
+    pub is_healing: bool,
+    pub home: u32,
+    /// When this node learned of the stream, and how old it was then.
+    pub learned: (Tick, Duration),
+    pub awaited: Option<Awaited>,
+    /// After a stall, a better way is believed only from this time, and from a peer that has come
+    /// this far: that proves the way alive.
+    pub wary_until: (Tick, u64),
+    /// When to look at the first hole, if there is one.
+    pub repair_at: Tick,
+    pub repair: Option<Box<Repair>>,
+    /// The stream's earliest entry in the timer queue.
+    pub timer: Tick,
+    pub delivery_lag: Lag,
+    /// When a hint last passed upstream: of a lag that holds, and of one that worsens.
+    pub hinted_at: [Tick; 2],
+}
+
+impl Stream {
+    pub fn new(now: Tick, id: u64, origin: NodeId, home: u32, start: Mark, is_flood: bool) -> Self {
+        Self {
+            id,
+            window: Window::new(start.seq, is_flood),
+            edges: SmallVec::new(),
+            head: start,
+            next: if is_flood { Mark::default() } else { start },
+            forget_at: Tick::NEVER,
+            origin,
+            parent: None,
+            way: Way::default(),
+            is_flood,
+            is_own: false,
+            is_deliverable: false,
+            is_assembling: false,
+            has_skipped: false,
+            is_unspread: false,
+            is_healing: false,
+            home,
+            learned: (now, Duration::ZERO),
+            awaited: None,
+            wary_until: (Tick::ZERO, 0),
+            repair_at: Tick::NEVER,
+            repair: None,
+            timer: Tick::NEVER,
+            delivery_lag: Lag::default(),
+            hinted_at: [Tick::ZERO; 2],
+        }
+    }
+
+    #[inline]
+    pub fn edge(&mut self, peer: PeerIndex) -> &mut Edge {
+        if self.edges.len() <= peer.index() {
+            self.edges.resize(peer.index() + 1, Edge::default());
+        }
+        &mut self.edges[peer.index()]
+    }
+
+    /// The peers that have said they are past `seq`.
+    pub fn holders(&self, seq: u64) -> impl Iterator<Item = (PeerIndex, &Edge)> {
+        let edges =
+            self.edges.iter().enumerate().map(|(index, edge)| (PeerIndex(index as u16), edge));
+        edges.filter(move |(_, edge)| edge.their_end > seq)
+    }
+}
+
+#[derive(Default)]
+pub struct Streams {
+    slots: Vec<Option<Stream>>,
+    free: Vec<Slot>,
+    /// Only ever probed, never walked, so its random order cannot steer a simulation.
+    by_id: HashMap<u64, Slot, ahash::RandomState>,
+}
+
+impl Streams {
+    pub fn len(&self) -> usize {
+        self.by_id.len()
+    }
+
+    /// One more than the highest slot in use.
+    pub fn end(&self) -> Slot {
+        self.slots.len() as Slot
+    }
+
+    #[inline]
+    pub fn find(&self, id: u64) -> Option<Slot> {
+        self.by_id.get(&id).copied()
+    }
+
+    /// The stream in a slot that was noted earlier, and may have been emptied or refilled since.
+    #[inline]
+    pub fn get_mut(&mut self, slot: Slot) -> Option<&mut Stream> {
+        self.slots.get_mut(slot as usize)?.as_mut()
+    }
+
+    pub fn get(&self, slot: Slot) -> Option<&Stream> {
+        self.slots.get(slot as usize)?.as_ref()
+    }
+
+    pub fn insert(&mut self, stream: Stream) -> Slot {
+        let slot = self.free.pop().unwrap_or_else(|| {
+            self.slots.push(None);
+            self.end() - 1
+        });
+        self.by_id.insert(stream.id, slot);
+        self.slots[slot as usize] = Some(stream);
+        slot
+    }
+
+    pub fn remove(&mut self, slot: Slot) {
+        if let Some(stream) = self.slots[slot as usize].take() {
+            self.by_id.remove(&stream.id);
+            self.free.push(slot);
+        }
+    }
+}
+
+impl Index<Slot> for Streams {
+    type Output = Stream;
+
+    #[inline]
+    fn index(&self, slot: Slot) -> &Stream {
+        self.get(slot).expect("the slot was just looked up")
+    }
+}
+
+impl IndexMut<Slot> for Streams {
+    #[inline]
+    fn index_mut(&mut self, slot: Slot) -> &mut Stream {
+        self.get_mut(slot).expect("the slot was just looked up")
+    }
+}

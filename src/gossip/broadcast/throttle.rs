@@ -1,0 +1,179 @@
+//! Slow-down hints: when a reader of retention sends one, and how the publisher heeds it.
+//!
+//! A node that is somewhat slow holds the publisher to its pace. The hint has a floor, so one that
+//! is much slower falls further behind; it then stops hinting, and is left behind with gaps.
+
+use std::time::Duration;
+
+use super::peers::Peers;
+use super::retention::{Held, Retention};
+use super::signal::Signal;
+use super::stream::Stream;
+use crate::gossip::context::Context;
+use crate::time::Tick;
+
+/// Lag, as a multiple of the setting, from which a reader is left behind.
+const STRAGGLING_LAGS: u32 = 40;
+/// The same two limits in 256ths of retention, which at high rates runs out first.
+const LAGGING_WEAR: u64 = 16;
+const STRAGGLING_WEAR: u64 = 160;
+const CUT: f64 = 0.85;
+/// The growth of the limit in each interval without a hint.
+const RECOVERY: f64 = 1.02;
+/// The time over which the publisher's rate is averaged.
+const RATE_MEMORY: f64 = 0.1;
+
+/// Hints repeat, and are heeded, at this pace.
+fn interval(cx: &Context) -> Duration {
+    cx.config.slowdown_lag / 5
+}
+
+/// How one reader of one stream keeps up. Times are in milliseconds, and wrap.
+#[derive(Clone, Copy, Default)]
+pub struct Lag {
+    noted_at: u16,
+    /// The lag then, plus one. Zero while the reader keeps up.
+    noted: u16,
+    pub is_straggling: bool,
+}
+
+impl Lag {
+    /// Takes the frame that the reader has just reached. If a hint is due, says whether the lag
+    /// is worsening.
+    #[inline]
+    pub fn observe(
+        &mut self,
+        cx: &Context,
+        retention: &Retention,
+        held: &Held<'_>,
+    ) -> Option<bool> {
+        if held.arrived_at == cx.now {
+            *self = Self::default();
+            return None;
+        }
+        self.judge(cx, cx.now - held.arrived_at, retention.wear(held.position))
+    }
+
+    fn judge(&mut self, cx: &Context, lag: Duration, wear: u64) -> Option<bool> {
+        let limit = cx.config.slowdown_lag;
+        if lag < limit && wear < LAGGING_WEAR {
+            *self = Self::default();
+            return None;
+        }
+        self.is_straggling |= lag > (STRAGGLING_LAGS * limit).min(cx.config.retention_time / 2)
+            || wear > STRAGGLING_WEAR;
+        let now = (cx.now.as_nanos() / 1_000_000) as u16;
+        let is_due = self.noted == 0
+            || u128::from(now.wrapping_sub(self.noted_at)) >= interval(cx).as_millis();
+        if self.is_straggling || !is_due {
+            return None;
+        }
+        let lag = lag.as_millis().min(u128::from(u16::MAX) - 1) as u16 + 1;
+        let before = std::mem::replace(&mut self.noted, lag);
+        self.noted_at = now;
+        Some(before != 0 && lag > before)
+    }
+}
+
+/// Heeds a hint if this node is the stream's origin, and otherwise passes it on at a limited rate.
+pub fn hint(
+    cx: &mut Context,
+    stream: &mut Stream,
+    peers: &mut Peers,
+    throttle: &mut Throttle,
+    is_worsening: bool,
+) {
+    let hinted_at = &mut stream.hinted_at[usize::from(is_worsening)];
+    if stream.is_own {
+        throttle.heed(cx, is_worsening);
+    } else if let Some(parent) = stream.parent.filter(|_| cx.now - *hinted_at >= interval(cx)) {
+        *hinted_at = cx.now;
+        cx.counters.broadcast.slowdown_hints += 1;
+        peers.signal(cx, parent, stream.id, Signal::Slow { is_worsening });
+    }
+}
+
+struct Limit {
+    /// In bytes a second, as are the next two.
+    rate: f64,
+    /// The publisher's rate before the first hint.
+    unhinted: f64,
+    cut_at: Tick,
+    hinted_at: Tick,
+    /// When all that was published will have been paid for.
+    spent_until: Tick,
+}
+
+/// Measures what this node publishes on a lane, and limits it while hints arrive.
+#[derive(Default)]
+pub struct Throttle {
+    rate: f64,
+    unsampled: usize,
+    sampled_at: Tick,
+    limit: Option<Limit>,
+}
+
+impl Throttle {
+    #[inline]
+    pub fn spend(&mut self, cx: &Context, bytes: usize) {
+        self.unsampled += bytes;
+        if let Some(limit) = &mut self.limit {
+            limit.spent_until =
+                limit.spent_until.max(cx.now) + Duration::from_secs_f64(bytes as f64 / limit.rate);
+        }
+        if cx.now - self.sampled_at >= interval(cx) {
+            self.sample(cx);
+        }
+    }
+
+    pub fn sample(&mut self, cx: &Context) {
+        let elapsed = cx.now - self.sampled_at;
+        if elapsed < interval(cx) {
+            return;
+        }
+        let rate = std::mem::take(&mut self.unsampled) as f64 / elapsed.as_secs_f64();
+        self.rate += (rate - self.rate) * (elapsed.as_secs_f64() / RATE_MEMORY).min(1.0);
+        self.sampled_at = cx.now;
+        if let Some(limit) =
+            self.limit.as_mut().filter(|limit| cx.now - limit.hinted_at > 4 * interval(cx))
+        {
+            limit.rate *= RECOVERY.powf(elapsed.div_duration_f64(interval(cx)));
+        }
+        self.limit.take_if(|limit| limit.rate > limit.unhinted.max(2.0 * self.rate));
+    }
+
+    fn heed(&mut self, cx: &Context, is_worsening: bool) {
+        if is_worsening
+            && self.limit.is_none()
+            && self.rate >= 1.0
+            && cx.config.slowdown_floor < 1.0
+        {
+            let (rate, never) = (self.rate, Tick::ZERO);
+            self.limit = Some(Limit {
+                rate,
+                unhinted: rate,
+                cut_at: never,
+                hinted_at: never,
+                spent_until: cx.now,
+            });
+        }
+        let Some(limit) = &mut self.limit else { return };
+        limit.hinted_at = cx.now;
+        if is_worsening && cx.now - limit.cut_at >= 2 * interval(cx) {
+            limit.rate = (limit.rate * CUT).max(limit.unhinted * cx.config.slowdown_floor);
+            limit.cut_at = cx.now;
+        }
+    }
+
+    /// When the publisher may go on. It may run one interval ahead, which keeps batches large.
+    #[inline]
+    pub fn resume_at(&self, cx: &Context) -> Tick {
+        self.limit.as_ref().map_or(Tick::ZERO, |limit| {
+            Tick::ZERO + (limit.spent_until - (Tick::ZERO + interval(cx)))
+        })
+    }
+
+    pub fn limit(&self) -> Option<u64> {
+        self.limit.as_ref().map(|limit| limit.rate as u64)
+    }
+}

@@ -1,0 +1,109 @@
+//! The size of a link's datagrams. It grows only by probing, and falls back when large ones vanish.
+
+use std::time::Duration;
+
+use super::packet::BASE_SIZE;
+use crate::time::Tick;
+
+const TRIES: u8 = 3;
+/// The search ends when the answer is known to within this many bytes.
+const PRECISION: usize = 8;
+const SEARCH_INTERVAL: Duration = Duration::from_secs(60);
+/// Reports of lost large packets, with none as large acknowledged in between, that make a black hole.
+const BLACK_HOLE_REPORTS: u8 = 6;
+
+pub struct PacketSize {
+    size: usize,
+    max: usize,
+    /// The smallest size that is known not to pass.
+    too_large: usize,
+    probe: Option<usize>,
+    failures: u8,
+    search_at: Tick,
+    smallest_lost: usize,
+    loss_reports: u8,
+}
+
+/// What to do about a path on which large packets vanish while small ones pass.
+#[derive(PartialEq, Eq)]
+pub enum BlackHole {
+    /// Packets are back at the base size.
+    Shrunk,
+    /// Not even the base size passes.
+    Unusable,
+}
+
+impl PacketSize {
+    pub fn new(max: usize) -> Self {
+        Self {
+            size: BASE_SIZE,
+            max,
+            too_large: max + 1,
+            probe: None,
+            failures: 0,
+            search_at: Tick::ZERO,
+            smallest_lost: usize::MAX,
+            loss_reports: 0,
+        }
+    }
+
+    #[inline]
+    pub fn get(&self) -> usize {
+        self.size
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.size == self.max || self.too_large - self.size <= PRECISION
+    }
+
+    /// The size to probe now: the largest allowed first, since that usually passes, then by halves.
+    #[inline]
+    pub fn next_probe(&mut self, now: Tick) -> Option<usize> {
+        if self.size == self.max || self.probe.is_some() || now < self.search_at {
+            return None;
+        }
+        if self.is_settled() {
+            self.too_large = self.max + 1;
+        }
+        Some(if self.too_large > self.max { self.max } else { self.size.midpoint(self.too_large) })
+    }
+
+    pub fn probe_sent(&mut self, size: usize) {
+        self.probe = Some(size);
+    }
+
+    pub fn probe_ended(&mut self, now: Tick, has_passed: bool) {
+        let Some(size) = self.probe.take() else { return };
+        self.failures += 1;
+        if has_passed {
+            (self.size, self.failures) = (size, 0);
+        } else if self.failures == TRIES {
+            (self.too_large, self.failures) = (size, 0);
+        }
+        if self.is_settled() {
+            self.search_at = now + SEARCH_INTERVAL;
+        }
+    }
+
+    #[inline]
+    pub fn acked(&mut self, len: usize) {
+        if len >= self.smallest_lost {
+            (self.smallest_lost, self.loss_reports) = (usize::MAX, 0);
+        }
+    }
+
+    /// Takes the largest packet that one acknowledgement showed to be lost.
+    pub fn lost(&mut self, len: usize) -> Option<BlackHole> {
+        if len <= BASE_SIZE / 2 {
+            return None;
+        }
+        self.smallest_lost = self.smallest_lost.min(len);
+        self.loss_reports += 1;
+        if self.loss_reports < BLACK_HOLE_REPORTS {
+            return None;
+        }
+        let verdict = if self.size > BASE_SIZE { BlackHole::Shrunk } else { BlackHole::Unusable };
+        *self = Self::new(self.max);
+        Some(verdict)
+    }
+}
