@@ -216,3 +216,67 @@ impl Value for HostPort {
         vec![self.0.clone()]
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Only checks: nothing is bound or dialled.
+    fn check(settings: &[(&str, &str)]) -> Result<NodeConfig, Invalid> {
+        let mut config = NodeConfig::default();
+        for (name, text) in settings {
+            let field = config.fields().into_iter().find(|field| field.name == *name).unwrap();
+            field.value.set(&[text]).map_err(|reason| invalid(name, reason))?;
+        }
+        config.check_addresses().map(|()| config)
+    }
+
+    #[test]
+    fn every_address_off_loopback_needs_a_key() {
+        for name in ["listen", "advertise", "seed", "gateway"] {
+            for address in ["192.0.2.1:7740", "[2001:db8::1]:7740", "[::ffff:192.0.2.1]:7740"] {
+                let settings = [("gateway_key_file", "g"), (name, address), ("key_file", "k")];
+                let error = check(&settings[..2]).unwrap_err();
+                assert!(error.name == name && error.reason.contains("--key-file"), "{error}");
+                check(&settings).unwrap();
+            }
+            for address in ["127.0.0.2:7740", "[::1]:7740", "[::ffff:127.0.0.1]:7740"] {
+                check(&[("gateway_key_file", "g"), (name, address)]).unwrap();
+            }
+        }
+        assert_eq!(check(&[("listen", "0.0.0.0:7740")]).unwrap_err().name, "listen");
+    }
+
+    #[test]
+    fn a_wildcard_is_never_advertised_or_dialled() {
+        for name in ["advertise", "seed"] {
+            let error = check(&[("key_file", "k"), (name, "[::]:7740")]).unwrap_err();
+            assert!(error.reason.ends_with("is not the address of one host"), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_seed_needs_a_host_and_a_port() {
+        for bad in ["relay", "relay:", ":7740", "relay:0", "::1:7740", "a b:1", "udp://relay:7740"]
+        {
+            assert_eq!(check(&[("seed", bad)]).unwrap_err().name, "seed", "{bad}");
+        }
+        check(&[("seed", "Relay-1.example.com.:7740")]).unwrap();
+    }
+
+    #[test]
+    fn only_a_node_with_a_key_dials_beyond_loopback() {
+        let dial_from = |settings| check(settings).unwrap().dial_from();
+        assert!(dial_from(&[("seed", "relay:7740")]).is_loopback());
+        assert!(dial_from(&[("seed", "127.0.0.1:7740"), ("key_file", "k")]).is_loopback());
+        assert!(dial_from(&[("seed", "relay:7740"), ("key_file", "k")]).is_unspecified());
+    }
+
+    #[test]
+    fn no_two_settings_share_a_name() {
+        let mut config = Config::default();
+        let fields = config.groups().into_iter().flat_map(|(_, group)| group.fields());
+        let mut names = std::collections::BTreeSet::new();
+        fields.for_each(|field| assert!(names.insert(field.name), "{}", field.name));
+    }
+}

@@ -139,3 +139,16 @@ fn loopback_only(lookup: Lookup) -> Lookup {
         Ok(addresses)
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn without_a_key_a_name_resolves_to_loopback_or_to_nothing() {
+        let listed: Lookup = Arc::new(|list| Ok(list.split(' ').flat_map(str::parse).collect()));
+        let lookup = loopback_only(listed);
+        assert_eq!(lookup("192.0.2.1:1 [::1]:2").unwrap(), ["[::1]:2".parse().unwrap()]);
+        assert!(lookup("192.0.2.1:1").unwrap_err().to_string().contains("--key-file"));
+    }
+}
