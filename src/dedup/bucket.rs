@@ -26,7 +26,8 @@ impl Word for AtomicU64 {
     }
 }
 
-/// Holds the last `N` entries, each of 63 bits. It starts out holding zeroes.
+/// Holds the last `N` entries, and starts out with zeroes. An entry's low bit belongs to the
+/// bucket: it is given as zero, and read back as anything.
 #[repr(transparent)]
 pub(super) struct Bucket<W, const N: usize>(pub [W; N]);
 
@@ -34,27 +35,44 @@ impl<W: Word, const N: usize> Bucket<W, N> {
     /// Whether any entry passes `test`.
     #[inline]
     pub fn any(&self, test: impl Fn(u64) -> bool) -> bool {
-        self.0.iter().any(|word| test(word.read() >> 1))
+        self.0.iter().any(|word| test(word.read()))
     }
 
     /// Puts `entry` in place of the oldest, which it returns, unless an entry passes `is_same`.
+    ///
+    /// If none does at first, `prepare` runs before anything is written, and may call it off.
     #[inline]
-    pub fn insert(&self, entry: u64, is_same: impl Fn(u64) -> bool) -> Option<u64> {
+    pub fn insert<E>(
+        &self,
+        entry: u64,
+        is_same: impl Fn(u64) -> bool,
+        prepare: impl FnOnce() -> Result<(), E>,
+    ) -> Result<Option<u64>, E> {
+        let mut vacancy = self.vacancy(&is_same);
+        if vacancy.is_some() {
+            prepare()?;
+        }
+        while let Some((word, oldest)) = vacancy {
+            if word.replace(oldest, entry | !oldest & LAP) {
+                return Ok(Some(oldest));
+            }
+            vacancy = self.vacancy(&is_same);
+        }
+        Ok(None)
+    }
+
+    /// The word to overwrite next and what it holds, unless an entry passes `is_same`.
+    #[inline]
+    fn vacancy(&self, is_same: impl Fn(u64) -> bool) -> Option<(&W, u64)> {
         loop {
             let place = self.guess_oldest();
             let oldest = self.0[place].read();
             let newest = self.0[(place + N - 1) % N].read();
             let laps_differ = (oldest ^ newest) & LAP != 0;
-            if laps_differ == (place == 0) {
-                continue;
-            }
-            // From here on no other word can change before `oldest` does, so if the swap
-            // succeeds, the search saw every entry.
-            if self.any(&is_same) {
-                return None;
-            }
-            if self.0[place].replace(oldest, entry << 1 | !oldest & LAP) {
-                return Some(oldest >> 1);
+            if laps_differ != (place == 0) {
+                // From here on no other word can change before this one does, so if it is then
+                // swapped successfully, the search saw every entry.
+                return (!self.any(is_same)).then_some((&self.0[place], oldest));
             }
         }
     }

@@ -6,7 +6,7 @@ use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 
-use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
 
 use super::WAYS;
 use super::bucket::Bucket;
@@ -28,6 +28,10 @@ impl Rows {
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: a new private mapping, at an address that the kernel picks, overlaps nothing.
         let start = unsafe { mmap_anonymous(None, bytes, access, MapFlags::MAP_PRIVATE) }?;
+        // Keys fall all over the table, and with small pages each would miss the TLB. A kernel
+        // without huge pages refuses the advice, and is only slower.
+        // SAFETY: the advice is for the mapping just made, and changes none of its content.
+        let _ = unsafe { madvise(start, bytes.get(), MmapAdvise::MADV_HUGEPAGE) };
         Ok(Self(NonNull::slice_from_raw_parts(start.cast(), count)))
     }
 

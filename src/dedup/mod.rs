@@ -1,7 +1,7 @@
 //! A lock-free table of recently seen keys, which all shards share.
 //!
-//! A key is remembered for the table's window from its first sighting, and for at most a sixteenth
-//! longer. Of threads that insert the same key at once, exactly one is told that it is the first.
+//! A key is remembered for the table's window from its first sighting, and for about a sixteenth
+//! longer at most. Of threads that insert the same key at once, exactly one is told that it is the first.
 //!
 //! Nothing is ever swept. An entry is a 55-bit fingerprint plus the time in sixteenths of the
 //! window, so it stops matching by itself, and each new entry takes the place of the oldest in its
@@ -12,6 +12,7 @@ mod memory;
 #[cfg(test)]
 mod tests;
 
+use std::convert::Infallible;
 use std::hash::{BuildHasher, Hasher};
 use std::io;
 use std::time::Duration;
@@ -27,8 +28,8 @@ const WAYS: usize = 16;
 const KEYS_PER_ROW: usize = 4;
 const EPOCHS_PER_WINDOW: u64 = 16;
 /// The low bits of an entry, which a fingerprint leaves free so that any entry's age can be read.
-const EPOCH_MASK: u64 = 0xff;
-const ENTRY_MASK: u64 = u64::MAX >> 1;
+/// The lowest of them belongs to the row.
+const EPOCH_MASK: u64 = 0x1ff;
 
 /// A hashed key. It means something only to the table that made it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,17 +54,19 @@ pub struct Table {
     rows: Rows,
     row_hasher: RandomState,
     fingerprint_hasher: RandomState,
-    epoch_nanos: u64,
+    /// Epochs in a nanosecond, times 2^64, which saves a division for each key.
+    epoch_rate: u64,
 }
 
 impl Table {
-    /// A table for `capacity` keys a `window`. It takes 32 bytes a key, page by page as it is used.
+    /// A table for `capacity` keys a `window`. It takes 32 bytes a key, once it is used.
     pub fn new(capacity: usize, window: Duration) -> io::Result<Self> {
         Ok(Self {
             rows: Rows::new(capacity.div_ceil(KEYS_PER_ROW).max(1))?,
             row_hasher: RandomState::new(),
             fingerprint_hasher: RandomState::new(),
-            epoch_nanos: (Tick::ZERO + window).as_nanos().div_ceil(EPOCHS_PER_WINDOW).max(1),
+            epoch_rate: u64::MAX
+                / (Tick::ZERO + window).as_nanos().div_ceil(EPOCHS_PER_WINDOW).max(1),
         })
     }
 
@@ -90,21 +93,34 @@ impl Table {
     #[inline]
     pub fn contains(&self, now: Tick, key: Key) -> bool {
         let entry = self.entry(now, key);
-        self.row(key).any(|held| is_recent(entry, held, ENTRY_MASK))
+        self.row(key).any(|held| is_recent(entry, held, u64::MAX))
     }
 
     /// Notes that `key` was seen. A repeat does not prolong its stay.
     #[inline]
     pub fn insert(&self, now: Tick, key: Key) -> Sighting {
+        let Ok(sighting) = self.insert_after(now, key, || Ok::<(), Infallible>(()));
+        sighting
+    }
+
+    /// As [`Table::insert`], but a key that looks new is noted only once `action` has succeeded.
+    /// Another thread may note it meanwhile, which makes it a repeat after all.
+    #[inline]
+    pub fn insert_after<E>(
+        &self,
+        now: Tick,
+        key: Key,
+        action: impl FnOnce() -> Result<(), E>,
+    ) -> Result<Sighting, E> {
         let (row, entry) = (self.row(key), self.entry(now, key));
         let has_expired = |held| held == 0 || !is_recent(entry, held, EPOCH_MASK);
-        match row.insert(entry, |held| is_recent(entry, held, ENTRY_MASK)) {
+        Ok(match row.insert(entry, |held| is_recent(entry, held, u64::MAX), action)? {
             None => Sighting::Repeat,
             // An age read from eight bits wraps around. If the oldest entry was truly recent, so
             // are all the others.
             Some(oldest) if has_expired(oldest) || row.any(has_expired) => Sighting::First,
             Some(_) => Sighting::FirstEvicting,
-        }
+        })
     }
 
     #[inline]
@@ -114,7 +130,8 @@ impl Table {
 
     #[inline]
     fn entry(&self, now: Tick, key: Key) -> u64 {
-        key.fingerprint.wrapping_add(now.as_nanos() / self.epoch_nanos) & ENTRY_MASK
+        let epoch = (u128::from(now.as_nanos()) * u128::from(self.epoch_rate)) >> 64;
+        key.fingerprint.wrapping_add((epoch as u64) << 1)
     }
 }
 
@@ -122,5 +139,6 @@ impl Table {
 /// ways, since another thread may have read the clock later than this one.
 #[inline]
 fn is_recent(entry: u64, held: u64, mask: u64) -> bool {
-    entry.wrapping_add(EPOCHS_PER_WINDOW).wrapping_sub(held) & mask <= 2 * EPOCHS_PER_WINDOW
+    const WINDOW: u64 = EPOCHS_PER_WINDOW << 1;
+    entry.wrapping_add(WINDOW + 1).wrapping_sub(held) & mask <= 2 * WINDOW + 1
 }

@@ -1,5 +1,6 @@
 //! Drops messages whose key was seen before, anywhere on this node.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use super::batch::Batch;
@@ -28,22 +29,17 @@ impl KeyFilter {
         (!message.key.is_empty()).then(|| self.table.key(message.subject, message.key))
     }
 
+    /// Says whether the key is new. It is noted only once `action` has succeeded.
     #[inline]
-    pub fn prefetch(&self, message: &Message<'_>) {
-        self.key(message);
-    }
-
-    #[inline]
-    pub fn contains(&self, now: Tick, key: Key) -> bool {
-        self.table.contains(now, key)
-    }
-
-    /// Notes the key, and says whether it is new.
-    #[inline]
-    pub fn admit(&mut self, now: Tick, key: Key) -> bool {
-        let sighting = self.table.insert(now, key);
+    pub fn admit<E>(
+        &mut self,
+        now: Tick,
+        key: Key,
+        action: impl FnOnce() -> Result<(), E>,
+    ) -> Result<bool, E> {
+        let sighting = self.table.insert_after(now, key, action)?;
         self.early_evictions += u64::from(sighting == Sighting::FirstEvicting);
-        sighting != Sighting::Repeat
+        Ok(sighting != Sighting::Repeat)
     }
 
     /// What is left of `run` without its repeats. It is copied only if it has some.
@@ -53,7 +49,7 @@ impl KeyFilter {
         keys.extend(run.messages().filter_map(|message| Some((self.key(&message)?, false))));
         let mut repeats = 0;
         for (key, is_repeat) in &mut keys {
-            *is_repeat = !self.admit(now, *key);
+            *is_repeat = self.admit(now, *key, || Ok::<(), Infallible>(())) == Ok(false);
             repeats += u64::from(*is_repeat);
         }
         self.keys = keys;

@@ -7,6 +7,7 @@ use std::net::{SocketAddr, TcpListener};
 use super::owners::{Owner, Owners};
 use super::report::ShardReport;
 use super::switch::Switch;
+use crate::dedup::Key;
 use crate::gossip::{self, Gap, Message, PublishError, Run};
 use crate::io::{Event, Outbox, StreamId, Streams};
 use crate::time::Tick;
@@ -140,12 +141,24 @@ impl Context<'_> {
         lane: LaneSlot,
         message: &Message<'_>,
     ) -> Result<Published, PublishError> {
-        self.switch.publish(self.now, self.service, lane, message)
+        self.publish_keyed(lane, message, self.prefetch_key(message))
     }
 
-    /// Hides the cache miss of looking up the key of a message that will be published shortly.
+    /// Hashes a message's key, if it has one, and starts to fetch its place in the table. Do so for
+    /// several messages before publishing the first, and their cache misses overlap.
     #[inline]
-    pub fn prefetch_key(&self, message: &Message<'_>) {
-        self.switch.keys.prefetch(message);
+    pub fn prefetch_key(&self, message: &Message<'_>) -> Option<Key> {
+        self.switch.keys.key(message)
+    }
+
+    /// As [`Context::publish`], given what [`Context::prefetch_key`] returned for this message.
+    #[inline]
+    pub fn publish_keyed(
+        &mut self,
+        lane: LaneSlot,
+        message: &Message<'_>,
+        key: Option<Key>,
+    ) -> Result<Published, PublishError> {
+        self.switch.publish(self.now, self.service, lane, message, key)
     }
 }

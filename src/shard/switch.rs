@@ -6,6 +6,7 @@ use super::lanes::Lanes;
 use super::report::{ShardCounters, ShardDrops, ShardReport};
 use super::service::{LaneSlot, Published, Service};
 use crate::counters::Counters;
+use crate::dedup::Key;
 use crate::gossip::{Delivery, Message, NodeId, PublishError};
 use crate::io::Streams;
 use crate::time::Tick;
@@ -61,6 +62,7 @@ impl Switch {
         service: u8,
         lane: LaneSlot,
         message: &Message<'_>,
+        key: Option<Key>,
     ) -> Result<Published, PublishError> {
         let publisher: ServiceSet = 1 << service;
         let for_self = self.subscribers & !publisher != 0;
@@ -70,12 +72,11 @@ impl Switch {
             return Err(PublishError::Busy);
         }
         // The key is noted only once the lane has the message, or a retry would be taken for a repeat.
-        let key = self.keys.key(message);
-        let mut is_fresh = key.is_none_or(|key| !self.keys.contains(now, key));
-        if is_fresh {
-            self.lanes.publish(now, lane, message)?;
-            is_fresh = key.is_none_or(|key| self.keys.admit(now, key));
-        }
+        let mut hand_to_lane = || self.lanes.publish(now, lane, message);
+        let is_fresh = match key {
+            Some(key) => self.keys.admit(now, key, hand_to_lane)?,
+            None => hand_to_lane().map(|()| true)?,
+        };
         if !is_fresh {
             self.drops.repeated_key_at_publish += 1;
             return Ok(Published::Repeat);

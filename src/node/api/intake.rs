@@ -90,18 +90,20 @@ impl Intake {
         if self.published == self.records.len() {
             self.refill();
         }
-        let (mut turn_end, mut keys_ahead, mut refused) = (self.published + TURN_BYTES, 0, 0);
+        let (mut turn_end, mut refused) = (self.published + TURN_BYTES, 0);
+        let (mut keys, mut next_key) = ([None; KEYS_AHEAD], KEYS_AHEAD);
         let mut messages = Messages::new(&self.records[self.published..], 0);
         while self.published < turn_end
             && let Some(message) = messages.next()
         {
-            if keys_ahead > 0 {
-                keys_ahead -= 1;
-            } else if !message.key.is_empty() {
-                messages.clone().take(KEYS_AHEAD).for_each(|next| cx.prefetch_key(&next));
-                keys_ahead = KEYS_AHEAD - 1;
+            if next_key == KEYS_AHEAD && !message.key.is_empty() {
+                let ahead = std::iter::once(message).chain(messages.clone());
+                keys.iter_mut().zip(ahead).for_each(|(key, next)| *key = cx.prefetch_key(&next));
+                next_key = 0;
             }
-            match cx.publish(self.lane, &message) {
+            let key = keys.get(next_key).copied().flatten();
+            next_key = KEYS_AHEAD.min(next_key + 1);
+            match cx.publish_keyed(self.lane, &message, key) {
                 Ok(Published::Fresh) if !deliver(&message) => turn_end = 0,
                 Ok(_) => {}
                 Err(PublishError::Busy) => return Progress { has_more: false, refused },
