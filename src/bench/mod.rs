@@ -11,6 +11,7 @@ pub mod load;
 pub mod options;
 pub mod process;
 pub mod progress;
+mod relay;
 pub mod report;
 pub mod schedule;
 pub mod wire;
@@ -21,10 +22,16 @@ pub mod wire;
 pub struct Args {
     #[command(subcommand)]
     bench: Option<Bench>,
+    #[command(flatten)]
+    relay: relay::Args,
 }
 
 #[derive(Debug, clap::Subcommand)]
 enum Bench {
+    /// One relay between a source and three sinks, beside the kernel's floor (the default)
+    Relay(relay::Args),
+    #[command(hide = true)]
+    RelayFloor(relay::Reflector),
     /// Publishers and subscribers on the NATS port of a relay, or of any NATS server
     Client(client::Args),
     /// A cluster of real processes, from a publisher on one to a subscriber on each
@@ -48,6 +55,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Some(Bench::DhtFloor(floor)) => floor.run(),
         Some(Bench::Dlt(args)) => dlt::run(&args),
         Some(Bench::Tether(tether)) => tether.exec(),
-        None => anyhow::bail!("name a benchmark"),
+        Some(Bench::Relay(args)) => relay::run(&args),
+        Some(Bench::RelayFloor(floor)) => floor.run(),
+        None => relay::run(&args.relay),
     }
 }

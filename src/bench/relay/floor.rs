@@ -1,0 +1,180 @@
+//! The floor: a relay that only receives the same datagrams, opens each once, and seals and sends
+//! it three times. It runs on the same backend, and knows no protocol.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use aws_lc_rs::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+
+use super::peers::{OUTBOX_BYTES, OUTBOX_TRAINS, SINKS};
+use crate::bench::process::{Relay, tethered};
+use crate::bench::progress::Progress;
+use crate::bench::schedule::{Schedule, now};
+use crate::bench::wire::Wire;
+use crate::io::{self, Backend, Event, Outbox, Setup, socket};
+use crate::settings::Value;
+
+/// As in a link's packets.
+const HEADER_LEN: usize = 12;
+const TAG_LEN: usize = 16;
+/// What is sent in one turn when the pace is free.
+const BATCH_BYTES: usize = 256 << 10;
+/// How long a datagram may be missing before it is written off.
+const PATIENCE: Duration = Duration::from_millis(50);
+
+/// The traffic to copy.
+pub struct Datagrams {
+    pub size: usize,
+    pub per_message: f64,
+    /// Datagrams in a batch, and batches a second. `None` for as fast as they go.
+    pub pace: Option<(u64, u64)>,
+}
+
+/// The contents are zeros, so one key and one nonce give nothing away, and cost what any would.
+fn key() -> Result<LessSafeKey> {
+    UnboundKey::new(&AES_128_GCM, &[0; 16])
+        .map(LessSafeKey::new)
+        .map_err(|_| anyhow!("no AES-128-GCM"))
+}
+
+fn nonce() -> Nonce {
+    Nonce::assume_unique_for_key([0; 12])
+}
+
+/// Seals the plain body of `from` into `to`, with no copy before it.
+#[inline]
+fn seal(key: &LessSafeKey, from: &[u8], to: &mut [u8]) -> Option<()> {
+    let ((header, body), (head, rest)) =
+        (from.split_at_checked(HEADER_LEN)?, to.split_at_mut(HEADER_LEN));
+    let (sealed, tag) = rest.split_at_mut(body.len().checked_sub(TAG_LEN)?);
+    head.copy_from_slice(header);
+    key.seal_out_of_place_scatter(
+        nonce(),
+        Aad::from(header),
+        &body[..sealed.len()],
+        sealed,
+        &[],
+        tag,
+    )
+    .ok()
+}
+
+/// The floor's process.
+#[derive(Debug, clap::Args)]
+pub struct Reflector {
+    #[arg(long, value_parser = Backend::parse)]
+    io: Backend,
+    #[arg(long)]
+    interface: Option<String>,
+    listen: SocketAddr,
+    sinks: Vec<SocketAddr>,
+}
+
+impl Reflector {
+    pub fn run(self) -> Result<()> {
+        let config = io::Config { io: self.io, interface: self.interface, ..io::Config::default() };
+        let port = socket::listen(self.listen, 1, &config)?;
+        let mut setups = [Setup::new(&config)?];
+        port.udp.into_iter().for_each(|udp| _ = setups[0].add_udp(udp));
+        io::prepare(&mut setups)?;
+        let [setup] = setups;
+        let (mut driver, mut outbox, key) =
+            (setup.start()?, Outbox::new(OUTBOX_BYTES, OUTBOX_TRAINS), key()?);
+        eprintln!("floor INFO started listen={}", port.address);
+        loop {
+            driver.wait(&mut outbox, Duration::from_secs(1))?;
+            driver.dispatch(|event, _| {
+                let Event::Datagrams { socket, segment_size, bytes, .. } = event else { return };
+                for datagram in bytes.chunks_mut(segment_size) {
+                    let Some((header, body)) = datagram.split_at_mut_checked(HEADER_LEN) else {
+                        return;
+                    };
+                    if key.open_in_place(nonce(), Aad::from(header), body).is_err() {
+                        return;
+                    }
+                }
+                for sink in &self.sinks {
+                    for datagram in bytes.chunks(segment_size) {
+                        if outbox
+                            .reserve(datagram.len())
+                            .and_then(|room| seal(&key, datagram, room))
+                            .is_some()
+                        {
+                            outbox.commit(socket, *sink, datagram.len());
+                        }
+                    }
+                }
+            });
+        }
+    }
+}
+
+/// The floor's CPU time for each message, in nanoseconds.
+pub fn measure(wire: &Wire, cpu: usize, datagrams: &Datagrams, duration: Duration) -> Result<f64> {
+    let config = io::Config::default();
+    let mut setup = Setup::new(&config)?;
+    let bruit = std::env::current_exe()?;
+    let mut command = tethered(&bruit, &[cpu], &bruit);
+    command
+        .args(["bench", "relay-floor"])
+        .args(wire.node_flags())
+        .arg(SocketAddr::new(wire.node_ip, 0).to_string());
+    let source = socket::dial(wire.load_ip, &config)?;
+    let window = (source.receive_buffer().min(4 * BATCH_BYTES) / datagrams.size.max(1024)) as u64;
+    let source = setup.add_udp(source);
+    for _ in 0..SINKS {
+        let sink = socket::dial(wire.load_ip, &config)?;
+        command.arg(sink.local_addr().to_string());
+        setup.add_udp(sink);
+    }
+    let floor = wire.at_node(|| Relay::spawn(&mut command))?;
+    let to = floor.address("listen")?;
+    let (mut driver, mut outbox) = (setup.start()?, Outbox::new(OUTBOX_BYTES, OUTBOX_TRAINS));
+    let mut datagram = vec![0; datagrams.size];
+    seal(&key()?, &vec![0; datagrams.size], &mut datagram).context("cannot seal a datagram")?;
+
+    let (batch, rate) = datagrams
+        .pace
+        .map_or(((BATCH_BYTES / datagrams.size) as u64, None), |(batch, rate)| (batch, Some(rate)));
+    let batch = batch.min(window / 2).max(1);
+    let mut run = |duration| -> Result<f64> {
+        let (mut time, cpu_before) = (now(), floor.process.cpu_time()?);
+        let mut schedule = Schedule::new(time, duration, rate);
+        let (mut underway, mut copies, mut heard_at) = (0, 0, time);
+        while !schedule.is_over(time) || underway > 0 {
+            let has_room =
+                !schedule.is_over(time) && underway + batch * SINKS as u64 <= window * SINKS as u64;
+            if has_room && schedule.due(time).is_some() {
+                schedule.advance();
+                underway += (0..batch).filter(|_| outbox.push(source, to, &datagram)).count()
+                    as u64
+                    * SINKS as u64;
+                heard_at = time;
+            }
+            driver
+                .wait(&mut outbox, if has_room { schedule.next_time() - time } else { PATIENCE })?;
+            time = now();
+            driver.dispatch(|event, _| {
+                if let Event::Datagrams { segment_size, bytes, .. } = event {
+                    let count = bytes.len().div_ceil(segment_size) as u64;
+                    (underway, copies, heard_at) =
+                        (underway.saturating_sub(count), copies + count, time);
+                }
+            });
+            if time - heard_at > PATIENCE {
+                underway = 0;
+            }
+        }
+        let cpu = (floor.process.cpu_time()? - cpu_before).as_nanos() as f64;
+        Ok(cpu / (copies as f64 / SINKS as f64) * datagrams.per_message)
+    };
+    let _progress = Progress::start("measuring the floor", duration + duration / 10);
+    run(duration / 10)?;
+    let floor_cost = run(duration)?;
+    ensure!(
+        floor_cost.is_finite() || datagrams.per_message.is_nan(),
+        "nothing came back from the floor"
+    );
+    Ok(floor_cost)
+}

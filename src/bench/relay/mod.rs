@@ -1,0 +1,180 @@
+//! `bruit bench relay`: what one relay spends to take a message in and send it to three peers,
+//! beside the least that the kernel and the cipher allow.
+
+mod floor;
+mod load;
+mod peers;
+
+use std::io::Write;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+pub(super) use self::floor::Reflector;
+use self::load::Load;
+use self::peers::{Peers, SINKS};
+use super::options::{Common, Traffic};
+use super::process::{Relay, allowed_cpus, pin};
+use super::report::Report;
+use super::wire::{self, Wire};
+use crate::gossip::{BearerPolicy, ClusterKey, Config, Mode};
+use crate::settings::{Size, Value};
+
+/// Long enough at full speed for retention to wrap, so that its pages have all been touched.
+const WARM_UP: Duration = Duration::from_secs(1);
+const MAX_FLOOR_TIME: Duration = Duration::from_secs(3);
+
+/// The arguments of `bruit bench relay`.
+#[derive(Debug, clap::Args)]
+#[group(id = "relay")]
+#[command(mut_arg("payload", |payload| payload.value_parser(parse_size)))]
+pub struct Args {
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    traffic: Traffic,
+    /// Payload sizes that messages take in turn, in place of --payload
+    #[arg(long, value_name = "BYTES,...", value_delimiter = ',', value_parser = parse_size, conflicts_with = "payload")]
+    mix: Vec<usize>,
+    /// Give each message an idempotency key
+    #[arg(long)]
+    keyed: bool,
+    /// The relay's shards. Each carries one lane of the load
+    #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u8).range(1..=8))]
+    shards: u8,
+    /// The path's MTU, which bounds the datagrams
+    #[arg(long, value_name = "BYTES", default_value = "1500", value_parser = clap::value_parser!(u16).range(1280..=16_000))]
+    mtu: u16,
+    /// Link over TCP
+    #[arg(long)]
+    tcp: bool,
+    /// Link over IPv6 loopback
+    #[arg(long, conflicts_with = "veth")]
+    ipv6: bool,
+    /// The share of datagrams to lose, in each direction
+    #[arg(long, value_name = "FRACTION", default_value = "0", value_parser = parse_loss, conflicts_with = "tcp")]
+    loss: f64,
+    #[command(flatten)]
+    wire: wire::Options,
+}
+
+fn parse_size(text: &str) -> Result<usize, String> {
+    let most = Config::default().max_payload;
+    Some(Size::parse(text)?)
+        .filter(|size| *size <= most)
+        .map(|size| size.0)
+        .ok_or("expected at most 1MiB".to_owned())
+}
+
+fn parse_loss(text: &str) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|loss| (0.0..=0.5).contains(loss))
+        .ok_or("expected a fraction from 0 to 0.5".to_owned())
+}
+
+impl Args {
+    fn sizes(&self) -> Vec<usize> {
+        if self.mix.is_empty() { vec![self.traffic.payload] } else { self.mix.clone() }
+    }
+
+    /// The settings of the source and the sinks. With views of one, all passes through the relay.
+    fn peer_config(&self) -> Result<Config> {
+        let ip_and_udp_headers = if self.ipv6 { 48 } else { 28 };
+        let config = Config {
+            broadcast: Mode::parse(&self.traffic.broadcast).map_err(anyhow::Error::msg)?,
+            bearer: if self.tcp { BearerPolicy::Tcp } else { BearerPolicy::Udp },
+            max_datagram: Size(usize::from(self.mtu) - ip_and_udp_headers),
+            active_view: 1,
+            ..Config::default()
+        };
+        let (limit, streams) = (config.payload_limit(), config.max_streams);
+        ensure!(
+            self.sizes().iter().all(|size| *size <= limit),
+            "a flood carries at most {limit} bytes"
+        );
+        ensure!(
+            self.traffic.origins as usize <= streams,
+            "a lane tracks at most {streams} origins"
+        );
+        Ok(config)
+    }
+
+    fn title(&self, relay: &Relay) -> String {
+        let sizes: Vec<_> = self.sizes().iter().map(|size| Size(*size).show().concat()).collect();
+        let (origins, mode) = (self.traffic.origins, self.traffic.broadcast.to_lowercase());
+        let (plural, io) =
+            (if origins == 1 { "" } else { "s" }, relay.field("io").unwrap_or_default());
+        format!(
+            "One relay to {SINKS} peers, encrypted: {}, {origins} origin{plural}, {mode}, {io}",
+            sizes.join(" + ")
+        )
+    }
+}
+
+pub(super) fn run(args: &Args) -> Result<()> {
+    let config = args.peer_config()?;
+    let mut wire = Wire::lay(&args.common, &args.wire)?;
+    if args.ipv6 {
+        ensure!(wire.node_ip.is_loopback(), "--ipv6 runs on loopback only");
+        [wire.node_ip, wire.load_ip] = [IpAddr::from(Ipv6Addr::LOCALHOST); 2];
+    }
+    let cpus = allowed_cpus();
+    let relay_cpus = cpus
+        .get(..args.shards.into())
+        .with_context(|| format!("there are only {} CPUs", cpus.len()))?;
+
+    // The key reaches the relay through a file that has no name.
+    let key = ClusterKey::generate();
+    let mut key_file = std::fs::File::from(nix::sys::memfd::memfd_create(
+        "key",
+        nix::sys::memfd::MFdFlags::MFD_CLOEXEC,
+    )?);
+    writeln!(key_file, "{}", key.reveal())?;
+    let mut flags = wire.node_flags();
+    flags.extend([
+        format!(
+            "--key-file=/proc/{}/fd/{}",
+            std::process::id(),
+            std::os::fd::AsRawFd::as_raw_fd(&key_file)
+        ),
+        format!("--listen={}", SocketAddr::new(wire.node_ip, 0)),
+        format!("--shards={}", args.shards),
+        format!("--max-datagram={}", config.max_datagram.0),
+    ]);
+    let relay = wire.at_node(|| Relay::start(relay_cpus, &flags))?;
+    pin(&cpus[cpus.len() - 1..])?;
+    nix::sys::prctl::set_timerslack(1)?;
+
+    let max_datagram = config.max_datagram.0;
+    let peers =
+        Peers::join(&config, &key, wire.load_ip, relay.address("listen")?, args.shards, args.loss)
+            .with_context(|| format!("the relay's log:\n{}", relay.log()))?;
+    let mut load = Load::new(peers, args);
+    load.run("warming up", WARM_UP.min(args.common.duration), args.common.rate)?;
+    let cpu_before = relay.process.cpu_time()?;
+    let outcome = load.run("measuring", args.common.duration, args.common.rate)?;
+    let cpu = (relay.process.cpu_time()? - cpu_before).as_nanos() as f64 / outcome.accepted as f64;
+
+    let mut report = Report::new(args.title(&relay));
+    let peak_rss = relay.process.peak_rss()?;
+    drop((load, relay));
+    let floor_time = args.common.duration.min(MAX_FLOOR_TIME);
+    let floor = floor::measure(
+        &wire,
+        relay_cpus[0],
+        &outcome.datagrams(max_datagram, args.common.rate.is_some()),
+        floor_time,
+    )?;
+
+    report
+        .totals(outcome.offered, outcome.accepted, SINKS as u64, outcome.tally)
+        .rate(outcome.accepted, outcome.elapsed)
+        .number("relay_cpu_ns_per_msg", "relay CPU a message", cpu, "ns")
+        .number("floor_cpu_ns_per_msg", "the floor", floor, "ns")
+        .number("times_floor", "relay over floor", cpu / floor, "")
+        .latency(&outcome.latency)
+        .peak_rss(peak_rss)
+        .print(args.common.json)
+}
