@@ -10,6 +10,7 @@ use mio::{Events, Interest, Poll};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
 use super::buffers::{Appetite, BATCH, BUFFER_BYTES, Pages, TURN_BYTES};
+use super::control::Control;
 use super::driver::{Core, Engine, Handler};
 use super::token::Token;
 use super::udp::{self, Arrival, Envelope};
@@ -130,14 +131,12 @@ impl Epoll {
             let arrival = Arrival {
                 socket: SocketId(index as u16),
                 from: envelope.address.get(),
-                segment_size: envelope.segment_size.incoming(header.msg_hdr.msg_controllen as _),
+                control: Control::read(&envelope.control[..header.msg_hdr.msg_controllen as _]),
                 truncated: header.msg_hdr.msg_flags & libc::MSG_TRUNC != 0,
                 // SAFETY: the kernel writes to these buffers only during a call.
                 bytes: unsafe { self.buffers.slice(slot * BUFFER_BYTES, header.msg_len as usize) },
             };
-            if let Some(event) = arrival.admit(&mut core.stats) {
-                handler(event, &mut core.streams);
-            }
+            arrival.deliver(core, handler);
         }
         count
     }
@@ -217,10 +216,11 @@ impl Engine for Epoll {
         udp::plan_sends(trains, &core.sockets, &mut core.stats, &mut self.sends);
         let runs = self.sends.chunk_by(|a, b| a.socket == b.socket);
         for batch in runs.flat_map(|run| run.chunks(BATCH)) {
-            for (slot, train) in batch.iter().enumerate() {
-                self.headers[slot].msg_hdr = self.envelopes[slot].seal(train, bytes);
-            }
             let socket = &mut core.sockets[usize::from(batch[0].socket.0)];
+            for (slot, train) in batch.iter().enumerate() {
+                let local = socket.source_for(train.to);
+                self.headers[slot].msg_hdr = self.envelopes[slot].seal(train, bytes, local);
+            }
             let mut done = 0;
             while let Some(train) = batch.get(done) {
                 let rest = &mut self.headers[done..batch.len()];

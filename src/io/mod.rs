@@ -12,12 +12,14 @@
 mod address;
 mod buffers;
 mod config;
+mod control;
 mod driver;
 mod epoll;
 mod error;
 mod outbox;
 mod privileges;
 pub mod socket;
+mod sources;
 mod stats;
 mod streams;
 mod token;

@@ -9,6 +9,7 @@ use libc::c_int;
 use socket2::{Domain, Socket, Type};
 
 use super::address::canonical;
+use super::sources::Sources;
 use super::{Config, Error};
 
 /// The kernel tears down a dead process's rings in the background, and they hold its sockets.
@@ -29,6 +30,8 @@ pub struct Udp {
     pub(super) segments: bool,
     /// Whether it is one of a group in which a datagram's first byte picks the socket.
     pub(super) steered: bool,
+    /// Only for one that listens on every address.
+    pub(super) sources: Option<Sources>,
 }
 
 impl Udp {
@@ -50,6 +53,12 @@ impl Udp {
 
     pub(super) fn fd(&self) -> RawFd {
         self.socket.as_raw_fd()
+    }
+
+    /// The address to send to `peer` from, if that is not for the kernel to choose.
+    #[inline]
+    pub(super) fn source_for(&self, peer: SocketAddr) -> Option<IpAddr> {
+        self.sources.as_ref()?.get(peer)
     }
 
     /// What the kernel has dropped on the way to this socket.
@@ -77,7 +86,21 @@ impl Udp {
             coalesces: false,
             segments,
             steered: false,
+            sources: None,
         })
+    }
+
+    fn for_listening(mut self) -> io::Result<Self> {
+        if self.address.ip().is_unspecified() {
+            match self.address {
+                SocketAddr::V4(_) => set_option(&self.socket, libc::SOL_IP, libc::IP_PKTINFO, 1)?,
+                SocketAddr::V6(_) => {
+                    set_option(&self.socket, libc::SOL_IPV6, libc::IPV6_RECVPKTINFO, 1)?
+                }
+            }
+            self.sources = Some(Sources::new());
+        }
+        Ok(self)
     }
 
     /// Links find the path's MTU by probing, so their datagrams must never be fragmented, nor
@@ -177,13 +200,10 @@ pub fn dial_pair(listen: IpAddr, config: &Config) -> Result<(Udp, Option<Udp>), 
 fn group(address: SocketAddr, shards: usize, config: &Config) -> io::Result<Vec<Udp>> {
     // Bound without SO_REUSEPORT, the first socket fails rather than join another process's group.
     let first = Udp::bind(address, config, false)?;
-    if shards == 1 {
-        return Ok(vec![first]);
-    }
     let address = first.address;
-    first.socket.set_reuse_port(true)?;
+    first.socket.set_reuse_port(shards > 1)?;
     let rest = (1..shards).map(|_| Udp::bind(address, config, true));
-    std::iter::once(Ok(first)).chain(rest).collect()
+    std::iter::once(Ok(first)).chain(rest).map(|udp| udp?.for_listening()).collect()
 }
 
 fn steered_group(address: SocketAddr, shards: usize, config: &Config) -> io::Result<Vec<Udp>> {

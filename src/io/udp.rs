@@ -1,56 +1,31 @@
 //! What the socket backends share for UDP: message headers, and what a failed send means.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+use zerocopy::FromZeros;
 
 use super::address::RawAddress;
+use super::control::{CONTROL_BYTES, Control};
+use super::driver::{Core, Handler};
 use super::{Event, SocketId, Stats, Train, Udp};
 
 /// Room for a full outbox of sends, so that planning them does not allocate.
 pub(super) const PLANNED_SENDS: usize = 4096;
 
-/// A control message that holds a segment size: a `u16` going out, an `int` coming in.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C)]
-pub(super) struct SegmentSize {
-    len: usize,
-    level: i32,
-    kind: i32,
-    value: [u8; size_of::<usize>()],
-}
-
-impl SegmentSize {
-    fn outgoing(size: u16) -> Self {
-        let mut value = [0; size_of::<usize>()];
-        value[..2].copy_from_slice(&size.to_ne_bytes());
-        let len = std::mem::offset_of!(Self, value) + 2;
-        Self { len, level: libc::SOL_UDP, kind: libc::UDP_SEGMENT, value }
-    }
-
-    /// The size that the kernel reported, given how many control bytes it wrote.
-    #[inline]
-    pub fn incoming(&self, written: usize) -> Option<usize> {
-        let size = u32::from_ne_bytes(*self.value.first_chunk()?) as usize;
-        let present = written > 0 && (self.level, self.kind) == (libc::SOL_UDP, libc::UDP_GRO);
-        (present && size > 0).then_some(size)
-    }
-}
-
 /// What a `msghdr` points to, other than the payload.
 #[derive(Clone, Copy)]
 pub(super) struct Envelope {
     pub address: RawAddress,
-    pub segment_size: SegmentSize,
+    pub control: [u8; CONTROL_BYTES],
     payload: libc::iovec,
 }
 
 impl Envelope {
     pub fn blank() -> Self {
         let payload = libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 };
-        Self { address: FromZeros::new_zeroed(), segment_size: FromZeros::new_zeroed(), payload }
+        Self { address: FromZeros::new_zeroed(), control: [0; _], payload }
     }
 
     /// A header that points into `self`, and so is good only until that moves.
@@ -62,21 +37,20 @@ impl Envelope {
         header.msg_namelen = RawAddress::LEN;
         header.msg_iov = &raw mut self.payload;
         header.msg_iovlen = 1;
-        header.msg_control = (&raw mut self.segment_size).cast();
-        header.msg_controllen = size_of::<SegmentSize>() as _;
+        header.msg_control = (&raw mut self.control).cast();
+        header.msg_controllen = CONTROL_BYTES as _;
         header
     }
 
-    /// The header that sends `train`, whose range lies in `bytes`.
+    /// The header that sends `train`, whose range lies in `bytes`, from `local`.
     #[inline]
-    pub fn seal(&mut self, train: &Train, bytes: &[u8]) -> libc::msghdr {
+    pub fn seal(&mut self, train: &Train, bytes: &[u8], local: Option<IpAddr>) -> libc::msghdr {
         let payload = &bytes[train.range.clone()];
+        let segment_size = Some(train.segment_size).filter(|&size| size < payload.len());
         self.address = RawAddress::new(train.to);
-        self.segment_size = SegmentSize::outgoing(train.segment_size as u16);
+        let control_len = Control { segment_size, local }.write(&mut self.control);
         let mut header = self.header(payload.as_ptr().cast_mut(), payload.len());
-        if payload.len() <= train.segment_size {
-            header.msg_controllen = 0;
-        }
+        header.msg_controllen = control_len as _;
         header
     }
 }
@@ -90,25 +64,30 @@ pub(super) fn blank_header() -> libc::msghdr {
 pub(super) struct Arrival<'a> {
     pub socket: SocketId,
     pub from: SocketAddr,
-    pub segment_size: Option<usize>,
+    pub control: Control,
     pub truncated: bool,
     pub bytes: &'a mut [u8],
 }
 
-impl<'a> Arrival<'a> {
-    /// Counts it, and makes an event of it unless it is to be dropped.
+impl Arrival<'_> {
+    /// Counts it, and hands it to `handler` unless it is to be dropped.
     #[inline]
-    pub fn admit(self, stats: &mut Stats) -> Option<Event<'a>> {
-        let Self { socket, from, bytes, .. } = self;
-        if self.truncated || bytes.is_empty() {
-            *if self.truncated { &mut stats.drops.truncated } else { &mut stats.drops.empty } += 1;
-            return None;
+    pub fn deliver(self, core: &mut Core, handler: &mut Handler<'_>) {
+        let (Self { socket, from, control, truncated, bytes }, stats) = (self, &mut core.stats);
+        if truncated || bytes.is_empty() {
+            return *if truncated { &mut stats.drops.truncated } else { &mut stats.drops.empty } +=
+                1;
         }
-        let segment_size = self.segment_size.unwrap_or(bytes.len());
+        if let Some(local) = control.local
+            && let Some(sources) = &mut core.sockets[usize::from(socket.0)].sources
+        {
+            sources.remember(from, local);
+        }
+        let segment_size = control.segment_size.unwrap_or(bytes.len());
         stats.traffic.trains_received += 1;
         stats.traffic.datagrams_received += bytes.len().div_ceil(segment_size) as u64;
         stats.traffic.datagram_bytes_received += bytes.len() as u64;
-        Some(Event::Datagrams { socket, from, segment_size, bytes })
+        handler(Event::Datagrams { socket, from, segment_size, bytes }, &mut core.streams);
     }
 }
 
@@ -139,14 +118,18 @@ pub(super) fn plan_sends(
 /// exceed its MTU. Sending them one by one tells which, and saves those that can be saved.
 #[cold]
 pub(super) fn recover(train: &Train, bytes: &[u8], errno: i32, udp: &mut Udp, stats: &mut Stats) {
-    let datagrams = train.datagram_count();
+    let (datagrams, local) = (train.datagram_count(), udp.source_for(train.to));
+    // The host may have lost that address. The peer's next datagram tells of a good one.
+    if let (libc::EINVAL | libc::ENETUNREACH, Some(sources)) = (errno, &mut udp.sources) {
+        sources.forget(train.to);
+    }
     if datagrams == 1 || !matches!(errno, libc::EIO | libc::EINVAL | libc::EMSGSIZE) {
         return count_refusal(errno, datagrams, stats);
     }
     for (index, single) in train.singles().enumerate() {
         let header = &mut Envelope::blank();
         // SAFETY: the header points into the envelope and `bytes`, which both outlive the call.
-        let sent = unsafe { libc::sendmsg(udp.fd(), &header.seal(&single, bytes), 0) };
+        let sent = unsafe { libc::sendmsg(udp.fd(), &header.seal(&single, bytes, local), 0) };
         if sent < 0 {
             count_refusal(last_errno(), 1, stats);
         } else if index == 0 && std::mem::take(&mut udp.segments) {

@@ -13,6 +13,7 @@ use crate::rig::{FIRST, PATIENCE, Rig, pattern, receive};
 on_every_backend! {
     datagrams_of_every_size_cross_both_ways_over_both_families,
     a_dual_stack_socket_never_shows_a_mapped_address,
+    a_socket_on_every_address_answers_from_the_one_that_was_called,
     a_full_outbox_leaves_whole_and_in_order,
     a_coalesced_train_with_a_short_tail_is_split_where_it_was_joined,
     the_largest_datagram_arrives_whole_and_an_empty_one_is_counted,
@@ -45,6 +46,7 @@ fn datagrams_of_every_size_cross_both_ways_over_both_families(rig: Rig) {
 }
 
 fn a_dual_stack_socket_never_shows_a_mapped_address(rig: Rig) {
+    let Some(rig) = rig.wired() else { return };
     let (mut shard, address) = rig.shard_on(Ipv6Addr::UNSPECIFIED.into());
     for (near, far) in rig.near.into_iter().zip(rig.far) {
         let (peer, peer_address) = rig.peer_on(far);
@@ -54,6 +56,27 @@ fn a_dual_stack_socket_never_shows_a_mapped_address(rig: Rig) {
         assert_eq!(shard.seen.datagrams.remove(0).1, peer_address);
         shard.send(peer_address, &[b"pong".into()]);
         assert_eq!(receive(&peer), (b"pong".into(), address));
+    }
+}
+
+fn a_socket_on_every_address_answers_from_the_one_that_was_called(rig: Rig) {
+    let Some(rig) = rig.wired() else { return };
+    let near = &rig.wire.as_ref().unwrap().near;
+    near.run("ip address add 10.77.0.100/24 dev eth0");
+    near.run("ip address add fd77::100/64 dev eth0 nodad");
+    let [second_v4, second_v6] = ["10.77.0.100", "fd77::100"].map(|ip| ip.parse().unwrap());
+    let called = [rig.near[0], second_v4, rig.near[1], second_v6];
+    for (any, called) in [("0.0.0.0", &called[..2]), ("::", &called[..])] {
+        let (mut shard, address) = rig.shard_on(any.parse().unwrap());
+        for address in called.iter().map(|&ip| SocketAddr::new(ip, address.port())) {
+            let (peer, to) = rig.peer_on(rig.far[usize::from(address.is_ipv6())]);
+            setsockopt(&peer, sockopt::UdpGsoSegment, &2).unwrap();
+            peer.send_to(b"ping", address).unwrap();
+            shard.until(|seen| seen.datagrams.len() == 2);
+            shard.seen.datagrams.clear();
+            shard.send(to, &[b"a".into(), b"bb".into(), b"cc".into()]);
+            assert_eq!([(); 3].map(|()| receive(&peer).1), [address; 3]);
+        }
     }
 }
 

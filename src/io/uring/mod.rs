@@ -14,22 +14,22 @@ use std::time::Duration;
 use io_uring::squeue::Flags;
 use io_uring::types::{Fd, RecvMsgOut};
 use io_uring::{cqueue, opcode};
-use zerocopy::FromBytes;
 
 use self::pool::Pool;
 use self::ring::{ENTRIES, Ring, unavailable};
 use super::address::RawAddress;
 use super::buffers::{BATCH, TURN_BYTES};
+use super::control::{CONTROL_BYTES, Control};
 use super::driver::{Core, Engine, Handler};
 use super::token::Token;
-use super::udp::{self, Arrival, Envelope, SegmentSize};
+use super::udp::{self, Arrival, Envelope};
 use super::{Backend, Description, Error, SocketId, StreamId, Train};
 
 const DATAGRAM_GROUP: u16 = 0;
 const STREAM_GROUP: u16 = 1;
 /// Room for a sender's address that puts the payload, after it and the other headers, on a cache
 /// line of its own.
-const NAME_BYTES: usize = 128 - 16 - size_of::<SegmentSize>();
+const NAME_BYTES: usize = 128 - 16 - CONTROL_BYTES;
 /// `IORING_RECVSEND_POLL_FIRST`: wait for input before trying to read it.
 const POLL_FIRST: u16 = 1;
 
@@ -82,7 +82,7 @@ impl Uring {
         ring.try_multishot(core.waker.fd()).map_err(unavailable("start a multishot receive"))?;
         let mut layout = Box::new(udp::blank_header());
         layout.msg_namelen = NAME_BYTES as _;
-        layout.msg_controllen = size_of::<SegmentSize>() as _;
+        layout.msg_controllen = CONTROL_BYTES as _;
         Ok(Self {
             ring,
             datagram_pool,
@@ -186,10 +186,11 @@ impl Uring {
         for index in 0..self.sends.len() {
             self.make_room(1, core, bytes)?;
             let train = &self.sends[index];
-            let fd = Fd(core.sockets[usize::from(train.socket.0)].fd());
+            let socket = &core.sockets[usize::from(train.socket.0)];
+            let (fd, local) = (Fd(socket.fd()), socket.source_for(train.to));
             let (envelope, header) = &mut self.envelopes[self.ring.queued()];
-            let entry = if train.range.len() > train.segment_size {
-                *header = envelope.seal(train, bytes);
+            let entry = if train.range.len() > train.segment_size || local.is_some() {
+                *header = envelope.seal(train, bytes, local);
                 opcode::SendMsg::new(fd, header).flags(libc::MSG_DONTWAIT as u32).build()
             } else {
                 let payload = &bytes[train.range.clone()];
@@ -307,19 +308,15 @@ impl Uring {
             handled += filled.len;
             let buffer = self.datagram_pool.take(filled.buffer, filled.len);
             let Ok(parts) = RecvMsgOut::parse(buffer, &self.layout) else { continue };
-            let (control, payload_start) =
-                (parts.control_data(), filled.len - parts.payload_data().len());
-            let size = SegmentSize::read_from_bytes(control).ok();
+            let payload_start = filled.len - parts.payload_data().len();
             let arrival = Arrival {
                 socket: SocketId(index as u16),
                 from: RawAddress::from_prefix(parts.name_data()).get(),
-                segment_size: size.and_then(|size| size.incoming(control.len())),
+                control: Control::read(parts.control_data()),
                 truncated: parts.is_payload_truncated(),
                 bytes: &mut buffer[payload_start..],
             };
-            if let Some(event) = arrival.admit(&mut core.stats) {
-                handler(event, &mut core.streams);
-            }
+            arrival.deliver(core, handler);
         }
     }
 

@@ -108,7 +108,10 @@ fn assemble(wanted: &Map, sockets: &Map, counters: &Map, longest: usize) -> Vec<
     let code = &mut assembler;
 
     code.copy(Context, R1).set(Offset, 0).set(Fragmented, 0);
-    code.set(R1, 0).store(U64, KEY, R1).store(U64, KEY + 8, R1).store(U64, KEY + 16, R1);
+    // Without CAP_PERFMON, the verifier does not count what a helper writes as initialised.
+    for offset in (KEY..0).step_by(8) {
+        code.set(R1, 0).store(U64, offset, R1);
+    }
     fetch(code, 18);
     code.set(Offset, 14).load(U16, EtherType, Stack, HEADERS + 12);
     code.jump_if(EtherType, NotEqual, on_wire(VLAN), Label::Untagged);

@@ -1,11 +1,11 @@
 //! Carries datagrams from the shard whose queue they reached to the shard that they are for.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use rtrb::{Consumer, Producer, RingBuffer};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::io::address::RawAddress;
+use super::routes::bits;
 use crate::io::buffers::TURN_BYTES;
 use crate::io::{SocketId, Waker};
 
@@ -17,9 +17,19 @@ const LONGEST_PAYLOAD: usize = 4096;
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Label {
-    from: RawAddress,
+    /// The sender's and this host's, IPv4-mapped if need be.
+    ips: [[u8; 16]; 2],
+    port: u16,
     socket: u16,
     len: u16,
+}
+
+/// Where a datagram came from, and what it reached.
+#[derive(Clone, Copy)]
+pub(super) struct Target {
+    pub socket: SocketId,
+    pub from: SocketAddr,
+    pub local: IpAddr,
 }
 
 struct Outlet {
@@ -56,18 +66,12 @@ impl Handover {
 
     /// Copies `frame[start..]` to `shard`, spoiling what precedes it. Returns false if it is full.
     #[inline]
-    pub fn send(
-        &mut self,
-        shard: usize,
-        socket: SocketId,
-        from: SocketAddr,
-        frame: &mut [u8],
-        start: usize,
-    ) -> bool {
+    pub fn send(&mut self, shard: usize, target: Target, frame: &mut [u8], start: usize) -> bool {
         let Some(outlet) = &mut self.outlets[shard] else { return false };
         let label = Label {
-            from: RawAddress::new(from),
-            socket: socket.0,
+            ips: [target.from.ip(), target.local].map(|ip| bits(ip).to_be_bytes()),
+            port: target.from.port(),
+            socket: target.socket.0,
             len: (frame.len() - start) as u16,
         };
         let parcel = &mut frame[start - size_of::<Label>()..];
@@ -90,7 +94,7 @@ impl Handover {
     }
 
     /// Lends `visit` one turn's worth of what other shards have sent.
-    pub fn receive(&mut self, mut visit: impl FnMut(SocketId, SocketAddr, &mut [u8])) {
+    pub fn receive(&mut self, mut visit: impl FnMut(Target, &mut [u8])) {
         let share = TURN_BYTES / self.inlets.len().max(1);
         for inlet in &mut self.inlets {
             let (mut label, mut bytes) = (Label::new_zeroed(), 0);
@@ -99,7 +103,9 @@ impl Handover {
                 inlet.pop_entire_slice(payload).expect("a label is sent together with its payload");
                 // A short datagram costs more than its bytes.
                 bytes += payload.len().max(1024);
-                visit(SocketId(label.socket), label.from.get(), payload);
+                let [from, local] = label.ips.map(|ip| IpAddr::from(ip).to_canonical());
+                let (socket, from) = (SocketId(label.socket), SocketAddr::new(from, label.port));
+                visit(Target { socket, from, local }, payload);
             }
         }
     }

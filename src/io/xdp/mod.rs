@@ -25,14 +25,15 @@ use serde::{Deserialize, Serialize};
 use self::attach::Attachment;
 pub(super) use self::attach::attach;
 use self::frame::{Flaw, LINK_HEADER_BYTES, Path};
-use self::handover::Handover;
+use self::handover::{Handover, Target};
 pub use self::interface::Interface;
 use self::queue::Queue;
 use self::routes::{Neighbour, Tables};
 use super::address::canonical;
+use super::control::Control;
 use super::driver::{Core, Engine, Handler};
 use super::udp::{self, Arrival};
-use super::{Backend, BypassStats, Description, Error, SocketId, Stats, Train, Udp};
+use super::{Backend, BypassStats, Description, Error, Stats, Train, Udp};
 
 /// How soon to try again when the device has not taken every frame, and when it has stopped.
 const BACKLOG_RETRY: Duration = Duration::from_micros(100);
@@ -144,11 +145,15 @@ fn find_path<'a>(
     train: &Train,
     longest: usize,
 ) -> Option<(Path, &'a Neighbour)> {
-    let (bound, to) = (sockets.get(usize::from(train.socket.0))?.local_addr(), canonical(train.to));
+    let (socket, to) = (sockets.get(usize::from(train.socket.0))?, canonical(train.to));
     let (route, neighbour) = tables.next_hop(to.ip())?;
-    let ip = bound.ip();
-    let source =
-        if ip.is_unspecified() && (ip.is_ipv6() || to.is_ipv4()) { route.source? } else { ip };
+    let bound = socket.local_addr();
+    let source = match bound.ip() {
+        ip if ip.is_unspecified() && (ip.is_ipv6() || to.is_ipv4()) => {
+            socket.source_for(to).or(route.source)?
+        }
+        ip => ip,
+    };
     let from = SocketAddr::new(source, bound.port());
     let path = Path { macs: [neighbour.mac, route.mac], vlan: route.vlan, from, to };
     let fits = path.packet_len(train.segment_size) <= route.mtu.min(longest);
@@ -193,15 +198,17 @@ impl Engine for Xdp {
 
     fn dispatch(&mut self, core: &mut Core, handler: &mut Handler<'_>) {
         let Self { share: Share { shard: here, queues, handover, attachment }, stats, .. } = self;
-        let mut deliver = |socket: SocketId, from: SocketAddr, bytes: &mut [u8]| {
-            let arrival = Arrival { socket, from, segment_size: None, truncated: false, bytes };
-            if let Some(event) = arrival.admit(&mut core.stats) {
-                handler(event, &mut core.streams);
+        let mut deliver = |Target { socket, mut from, local }, bytes: &mut [u8]| {
+            if let (true, SocketAddr::V6(from)) = (is_link_local(from), &mut from) {
+                from.set_scope_id(attachment.interface);
             }
+            let control = Control { segment_size: None, local: Some(local) };
+            let arrival = Arrival { socket, from, control, truncated: false, bytes };
+            arrival.deliver(core, handler);
         };
         for queue in queues {
             queue.receive(|frame| {
-                let frame::Datagram { mut from, to, payload } = match frame::parse(frame) {
+                let frame::Datagram { from, to, payload } = match frame::parse(frame) {
                     Ok(datagram) => datagram,
                     Err(Flaw::Malformed) => return stats.drops.malformed += 1,
                     Err(Flaw::Checksum) => return stats.drops.bad_checksum += 1,
@@ -210,16 +217,14 @@ impl Engine for Xdp {
                 let Some(port) = attachment.ports.iter().find(|port| port.takes(to)) else {
                     return stats.drops.malformed += 1;
                 };
-                if let (true, SocketAddr::V6(from)) = (is_link_local(from), &mut from) {
-                    from.set_scope_id(attachment.interface);
-                }
                 stats.traffic.datagrams_received += 1;
                 let frame = &mut frame[..payload.end];
                 let (shard, socket) =
                     port.choose(frame.get(payload.start).copied().unwrap_or(0), *here);
+                let target = Target { socket, from, local: to.ip() };
                 if shard == *here {
-                    deliver(socket, from, &mut frame[payload]);
-                } else if handover.send(shard, socket, from, frame, payload.start) {
+                    deliver(target, &mut frame[payload]);
+                } else if handover.send(shard, target, frame, payload.start) {
                     stats.traffic.handed_over += 1;
                 } else {
                     stats.drops.handover_full += 1;
