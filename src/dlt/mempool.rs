@@ -46,6 +46,10 @@ impl Mempool {
     /// Adds a transaction, and returns how many of the soonest to expire then had to go.
     #[inline]
     pub fn insert(&mut self, transaction: &Transaction<'_>, held_from: Option<PeerId>) -> u64 {
+        let is_soonest = |soonest: &u32| transaction.terms.expiration <= *soonest;
+        if self.len == self.max_len && self.by_expiration.keys().next().is_some_and(is_soonest) {
+            return 1;
+        }
         let fingerprint = self.hasher.hash_one(transaction.unsigned);
         let entry = Entry { bytes: transaction.bytes.into(), held_from, fingerprint };
         self.len += 1;

@@ -385,3 +385,32 @@ fn a_relay_with_no_upstream_follows_the_backbone_and_asks_it_for_what_it_missed(
     silent.produce(0, &forge.quick_block(&[]));
     assert!(silent.published.is_empty());
 }
+
+#[test]
+fn an_upstream_that_claims_blocks_and_sends_none_does_not_stop_the_others_blocks() {
+    let mut forge = forge();
+    let blocks = extend(&mut forge, 10);
+    let mut world = World::new(vec![Strict::holding(&blocks), Strict::holding(&blocks).deaf()]);
+    let consumer = world.accept(Strict::holding(&blocks));
+    let mut boast = world[1].status();
+    boast.position.head_number = 1_000_000;
+    for round in 0..200 {
+        world.send(1, &Message::Status(boast));
+        world.produce(0, &forge.quick_block(&[]));
+        assert_eq!(world[consumer].head(), forge.head);
+        assert!(round <= 10 || world.status().mode == Mode::Forward);
+        world.wait(3);
+    }
+}
+
+#[test]
+fn a_relay_whose_upstream_is_itself_still_empty_waits_for_the_history() {
+    let (mut forge, mut upstream) = (forge(), Strict::holding(&[]));
+    upstream.is_syncing = true;
+    let mut world = World::new(vec![upstream]);
+    extend(&mut forge, 300).iter().for_each(|block| _ = world[0].learn(block));
+    let newest = forge.quick_block(&[]);
+    world.relay.handle_backbone(world.now, &gossip::Message::new(BLOCK_SUBJECT, &newest));
+    world.produce(0, &newest);
+    assert_eq!((world.head(), world.status().earliest), (forge.head, 1));
+}

@@ -5,12 +5,15 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use nix::fcntl::{FallocateFlags, fallocate};
 use zerocopy::IntoBytes;
 
 use super::segment::{Header, Mark, Segment};
 
 const BLOCKS: &str = "blocks";
 const INDEX: &str = "index";
+/// From this size, reserving a block's space at once beats having it reserved page by page.
+const LARGE_BLOCK: usize = 64 << 10;
 
 /// The open files of the segment that begins at block `first`.
 struct Files {
@@ -23,7 +26,7 @@ pub(super) struct Directory {
     path: PathBuf,
     /// The segment last written and the segment last read. A log may have thousands.
     open: [Option<Files>; 2],
-    _lock: File,
+    lock: File,
 }
 
 #[derive(Clone, Copy)]
@@ -40,7 +43,7 @@ impl Directory {
             TryLockError::WouldBlock => io::Error::other("another process is using it"),
             TryLockError::Error(error) => error,
         })?;
-        Ok(Self { path: path.to_owned(), open: [None, None], _lock: lock })
+        Ok(Self { path: path.to_owned(), open: [None, None], lock })
     }
 
     pub fn path(&self) -> &Path {
@@ -74,7 +77,17 @@ impl Directory {
         if segment.ids.is_empty() {
             files.index.write_all_at(Header::new(files.first).as_bytes(), 0)?;
         }
-        files.blocks.write_all_at(block, segment.end().offset() as u64)?;
+        let offset = segment.end().offset();
+        if block.len() >= LARGE_BLOCK {
+            // Only saves time: the write reports any lack of space.
+            let _ = fallocate(
+                &files.blocks,
+                FallocateFlags::empty(),
+                offset as i64,
+                block.len() as i64,
+            );
+        }
+        files.blocks.write_all_at(block, offset as u64)?;
         files.index.write_all_at(mark.as_bytes(), segment.index_len())
     }
 
@@ -113,6 +126,13 @@ impl Directory {
 
     fn file(&self, first: u32, extension: &str) -> PathBuf {
         self.path.join(format!("{first:010}.{extension}"))
+    }
+}
+
+impl Drop for Directory {
+    /// Closing is not enough while a child process that is being started shares the descriptor.
+    fn drop(&mut self) {
+        let _ = self.lock.unlock();
     }
 }
 

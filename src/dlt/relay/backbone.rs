@@ -65,7 +65,8 @@ impl Relay {
 
     /// The same messages as gossip records, each with its subject.
     pub(crate) fn take_backbone_records(&mut self) -> Option<Vec<u8>> {
-        (!self.to_backbone.is_empty()).then(|| std::mem::take(&mut self.to_backbone))
+        let len = self.to_backbone.len();
+        (len > 0).then(|| std::mem::replace(&mut self.to_backbone, Vec::with_capacity(len)))
     }
 
     /// Counts messages to or from the backbone that its driver had no room for.

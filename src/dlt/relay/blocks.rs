@@ -28,10 +28,10 @@ pub(super) enum Outcome {
 impl Relay {
     pub(super) fn on_push(&mut self, at: usize, block: &Block<'_>) {
         // An empty chain begins with history if there is any to be had, and else with this block.
-        let view = &self.peers[at].view;
+        let (peer, view) = (&self.peers[at], &self.peers[at].view);
         let may_begin = match at {
             BACKBONE => self.mode == Mode::Forward,
-            _ => view.claim == 0 || view.first_on_offer() >= block.number(),
+            _ => view.claim == 0 && peer.is_forward || view.first_on_offer() >= block.number(),
         };
         match self.take_block(at, block, may_begin) {
             Outcome::New => self.adopt_orphans(),
@@ -177,9 +177,6 @@ impl Relay {
         let Some(first) = self.unpushed.take() else { return };
         let has_news_for_backbone = std::mem::take(&mut self.has_news_for_backbone);
         self.forks.prune(self.floor());
-        if self.mode == Mode::Sync {
-            return;
-        }
         if has_news_for_backbone {
             self.publish_blocks(first);
         }

@@ -20,7 +20,7 @@ const TOLERATED_LAG: u32 = 2;
 /// ...or further behind, for this long.
 const GRACE: Duration = Duration::from_secs(15);
 /// How long to leave alone a peer whose answers bring nothing.
-const SHUN: Backoff = Backoff::new(STAGNATION, Duration::from_secs(3600), 0.0);
+const SHUN: Backoff = Backoff::new(STAGNATION, Duration::from_secs(120), 0.0);
 /// How many blocks to fetch singly after one with an unknown operation, since they come in runs.
 const SINGLES: u32 = 8;
 
@@ -47,6 +47,9 @@ struct Cursor {
 pub(super) struct Pull {
     fetch: Option<Fetch>,
     cursor: Option<Cursor>,
+    /// When the last new block came.
+    block_at: Tick,
+    /// The same, or when the wait for one last began afresh.
     progress_at: Tick,
     retries: u32,
     next_gap_fill: Tick,
@@ -63,7 +66,7 @@ impl Pull {
     }
 
     pub fn note_progress(&mut self, now: Tick, block_len: usize) {
-        (self.progress_at, self.retries) = (now, 0);
+        (self.block_at, self.progress_at, self.retries) = (now, now, 0);
         self.block_len = block_len.max(self.block_len - self.block_len / 16);
     }
 
@@ -87,7 +90,8 @@ impl Relay {
             match source {
                 Some(at) => self.request_range(at, MAX_RANGE, false),
                 None if self.is_stranded() => {}
-                None if self.sources().any(|(at, _)| at != BACKBONE || !self.is_empty()) => {
+                // An upstream that is empty and in SYNC is about to have history for us.
+                None if self.sources().any(|(_, peer)| peer.is_forward || !self.is_empty()) => {
                     self.enter(Mode::Forward);
                 }
                 None => {}
@@ -104,7 +108,10 @@ impl Relay {
         let lag = self.peers[at].view.claim - self.head.number();
         let behind_since = *self.pull.behind_since.get_or_insert(now);
         let is_stuck = now - self.pull.progress_at.max(behind_since) >= STAGNATION;
-        let is_far_behind = lag > MAX_RANGE || lag > TOLERATED_LAG && now - behind_since >= GRACE;
+        // While blocks keep coming from others, a claim that has not been made good changes no mode.
+        let is_credible = self.peers[at].failures == 0 || now - self.pull.block_at >= GRACE;
+        let is_far_behind =
+            is_credible && (lag > MAX_RANGE || lag > TOLERATED_LAG && now - behind_since >= GRACE);
         if is_stuck || is_far_behind || self.is_empty() {
             self.enter(Mode::Sync);
             self.request_range(at, MAX_RANGE, false);
@@ -210,6 +217,8 @@ impl Relay {
             last_linked = Some(block.number());
         }
         self.adopt_orphans();
+        // Peers fetch history for themselves.
+        self.unpushed.take_if(|_| self.mode == Mode::Sync);
         let Some(fetch) = fetch.filter(|_| self.can_write()) else { return };
         let cursor = self.pull.cursor.take().filter(|cursor| cursor.from == from);
         let has_rewound = cursor.is_some_and(|cursor| cursor.has_rewound);
@@ -286,9 +295,15 @@ impl Relay {
         }
         let patience = if self.mode == Mode::Sync { STAGNATION } else { GAP_TIMEOUT };
         let overdue = self.pull.fetch.take_if(|fetch| now - fetch.sent_at >= patience);
-        if let Some(at) = overdue.and_then(|fetch| self.find(fetch.from)) {
-            self.peers[at].failures = self.peers[at].failures.saturating_add(1);
-            self.pull.cursor = None;
+        if let Some(fetch) = overdue
+            && let Some(at) = self.find(fetch.from)
+        {
+            if self.pull.block_at > fetch.sent_at {
+                self.shun(at);
+            } else {
+                self.peers[at].failures = self.peers[at].failures.saturating_add(1);
+                self.pull.cursor = None;
+            }
         }
         if self.mode == Mode::Forward || now - self.pull.progress_at < STAGNATION {
             return;

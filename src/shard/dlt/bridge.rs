@@ -11,6 +11,11 @@ use crate::io::Streams;
 use crate::shard::{Context, LaneSlot, Service, ShardReport};
 use crate::time::Tick;
 
+/// So that a flood of transactions cannot hold up the shard.
+const GROUPS_PER_TURN: usize = 128;
+/// Messages whose keys are looked up together, so that their cache misses overlap.
+const GROUP: usize = 16;
+
 pub(super) struct Bridge {
     shared: Arc<Shared>,
     has_backbone: bool,
@@ -28,19 +33,25 @@ impl Bridge {
         Self { shared, has_backbone, lane, run, published, delivered }
     }
 
-    /// Publishes one run at most, so that a flood of transactions cannot hold up the shard.
     fn publish(&mut self, cx: &mut Context<'_>) -> Tick {
         if self.published == self.run.len() {
             let Some(run) = self.shared.to_gossip.take() else { return Tick::NEVER };
             (self.run, self.published) = (run, 0);
         }
-        for message in Messages::new(&self.run[self.published..], 0) {
-            match cx.publish(self.lane, &message) {
-                Ok(_) => {}
-                Err(PublishError::Busy) => return Tick::NEVER,
-                Err(_) => _ = self.shared.dropped.fetch_add(1, Ordering::Relaxed),
+        let mut messages = Messages::new(&self.run[self.published..], 0);
+        for _ in 0..GROUPS_PER_TURN {
+            let keyed = |_| messages.next().map(|message| (message, cx.prefetch_key(&message)));
+            for (message, key) in std::array::from_fn::<_, GROUP, _>(keyed).into_iter().flatten() {
+                match cx.publish_keyed(self.lane, &message, key) {
+                    Ok(_) => {}
+                    Err(PublishError::Busy) => return Tick::NEVER,
+                    Err(_) => _ = self.shared.dropped.fetch_add(1, Ordering::Relaxed),
+                }
+                self.published += message.record_len(true);
             }
-            self.published += message.record_len(true);
+            if self.published == self.run.len() {
+                break;
+            }
         }
         cx.now
     }
