@@ -7,22 +7,26 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 const LAP: u64 = 1;
+/// Whoever reads a word sees all the words that were written before it.
+pub(super) const READ: Ordering = Ordering::Acquire;
+pub(super) const SWAP: Ordering = Ordering::AcqRel;
 
 /// An atomic word. Tests put a model checker's in place of the real one.
 pub(super) trait Word {
     fn read(&self) -> u64;
     fn replace(&self, old: u64, new: u64) -> bool;
+    fn before_retry() {}
 }
 
 impl Word for AtomicU64 {
     #[inline]
     fn read(&self) -> u64 {
-        self.load(Ordering::Acquire)
+        self.load(READ)
     }
 
     #[inline]
     fn replace(&self, old: u64, new: u64) -> bool {
-        self.compare_exchange(old, new, Ordering::AcqRel, Ordering::Acquire).is_ok()
+        self.compare_exchange(old, new, SWAP, READ).is_ok()
     }
 }
 
@@ -74,6 +78,7 @@ impl<W: Word, const N: usize> Bucket<W, N> {
                 // swapped successfully, the search saw every entry.
                 return (!self.any(is_same)).then_some((&self.0[place], oldest));
             }
+            W::before_retry();
         }
     }
 

@@ -177,3 +177,70 @@ impl Port {
         self.lent.len() + usize::from(!self.open.is_empty())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gossip::{Delivery, Message, NodeId};
+    use crate::io::{Config, Setup};
+
+    fn three_ports() -> [Port; 3] {
+        let wakers = [(); 3].map(|()| Setup::new(&Config::default()).unwrap().waker());
+        ports(&wakers).try_into().ok().unwrap()
+    }
+
+    /// Sends numbered messages until the bus is full, and returns the next number.
+    fn fill(port: &mut Port, mut number: u64, size: usize) -> u64 {
+        while port.has_room() {
+            let payload = number.to_le_bytes().repeat(size / 8);
+            port.open(false).push_message(NodeId::default(), 0, &Message::new("a", &payload), 0);
+            number += 1;
+        }
+        number
+    }
+
+    fn read(port: &mut Port, numbers: &mut Vec<u64>) {
+        while let Some(batch) = port.receive(0) {
+            for (delivery, _) in batch.iter() {
+                let Delivery::Run(run) = delivery else { panic!("no gap was sent") };
+                numbers.extend(
+                    run.messages().map(|it| u64::from_le_bytes(*it.payload.first_chunk().unwrap())),
+                );
+            }
+            port.give_back(0, batch);
+        }
+    }
+
+    #[test]
+    fn the_slowest_reader_holds_the_sender_back_within_a_cap_and_nothing_is_lost() {
+        for size in [64, 1 << 20] {
+            let [mut sender, mut quick, mut slow] = three_ports();
+            quick.set_subscribed(true);
+            slow.set_subscribed(true);
+            let (mut at_quick, mut at_slow) = (Vec::new(), Vec::new());
+            let first = fill(&mut sender, 0, size);
+            assert!(first as usize * size <= MAX_LENT_BYTES + 2 * size.max(BATCH_BYTES));
+            read(&mut quick, &mut at_quick);
+            assert_eq!(fill(&mut sender, first, size), first);
+            read(&mut slow, &mut at_slow);
+            let total = fill(&mut sender, first, size);
+            assert!(total > first);
+            while sender.backlog() > 0 {
+                sender.flush();
+                read(&mut quick, &mut at_quick);
+                read(&mut slow, &mut at_slow);
+            }
+            assert!(at_quick.into_iter().eq(0..total) && at_slow.into_iter().eq(0..total));
+        }
+    }
+
+    #[test]
+    fn a_shard_without_subscribers_gets_nothing() {
+        let [mut sender, listener, relay] = three_ports();
+        sender.set_subscribed(true);
+        assert!(!sender.has_audience());
+        listener.set_subscribed(true);
+        fill(&mut sender, 0, 64);
+        assert_eq!([&sender, &listener, &relay].map(Port::has_input), [false, true, false]);
+    }
+}

@@ -68,3 +68,8 @@ impl Api {
         Ok(subscription)
     }
 }
+
+/// Runs the manual's examples as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust-api.md")]
+struct Manual;
