@@ -1,11 +1,15 @@
 //! Settings, each defined once: its key in the file, its variable, its flag, its help and its
 //! default all come from one entry in a `settings!` block.
 
+mod host_port;
+
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
+
+pub use host_port::HostPort;
 
 /// What a setting can hold, and how people write it.
 pub trait Value: Sized {

@@ -11,20 +11,20 @@ mod report;
 mod secrets;
 mod start;
 
-use std::fs::File;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use crate::gossip::{Ban, Keyring, Keys, NodeId};
+pub use crate::settings::HostPort;
 use crate::settings::Invalid;
 pub use crate::shard::dlt::Ledger;
 pub use crate::shard::{Gauge, Queue, ShardReport, Unresponsive};
 use crate::shard::{Lookup, Shards};
 use crate::time::Tick;
 pub use api::{Event, PublishError, Publisher, Subscription};
-pub use config::{Config, HostPort, NodeConfig};
+pub use config::{Config, NodeConfig};
 pub use cpus::CpuList;
 pub use dht::{Dht, DhtError};
 use faces::Faces;
@@ -87,7 +87,7 @@ struct State {
     keys: Keys,
     bans: Vec<(Ban, Tick)>,
     faces: Option<Faces>,
-    directory_lock: Option<File>,
+    directory_lock: Option<secrets::DirectoryLock>,
 }
 
 impl Node {

@@ -38,13 +38,23 @@ pub(super) fn read_text(path: &Path) -> io::Result<String> {
     Ok(text)
 }
 
-/// Creates the data directory if need be, and keeps other nodes out of it while the file is open.
-pub(super) fn lock_directory(directory: &Path) -> io::Result<File> {
+/// Keeps other nodes out of a data directory.
+pub(super) struct DirectoryLock(File);
+
+impl Drop for DirectoryLock {
+    /// Closing is not enough while a child that is being spawned holds a copy of the descriptor.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
+/// Creates the data directory if need be, and locks it.
+pub(super) fn lock_directory(directory: &Path) -> io::Result<DirectoryLock> {
     DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
     let (lock, start) = (File::open(directory)?, Instant::now());
     loop {
         match lock.try_lock() {
-            Ok(()) => return Ok(lock),
+            Ok(()) => return Ok(DirectoryLock(lock)),
             Err(TryLockError::Error(error)) => return Err(error),
             Err(_) if start.elapsed() < LOCK_PATIENCE => std::thread::sleep(LOCK_PATIENCE / 100),
             Err(_) => return Err(io::Error::other("another node is using it")),

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::api::Api;
-use super::config::{HostPort, NodeConfig, is_loopback};
+use super::config::{NodeConfig, is_loopback};
 use super::faces::{Faces, Site};
-use super::{Addresses, Config, Error, Node, State, cpus, secrets};
+use super::{Addresses, Config, Error, HostPort, Node, State, cpus, secrets};
 use crate::dedup::Table;
 use crate::gossip::{Identity, Message, NodeId, Profile};
 use crate::io::{Udp, Waker, socket};
