@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use crossbeam::channel::{self, Receiver};
+use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -15,7 +16,7 @@ use super::config::{Config, Origins, Sources};
 use super::logs::Logs;
 use crate::admin::{self, Admin, SHARD_PATIENCE, control};
 use crate::node::{self, Node};
-use crate::settings::Settings;
+use crate::settings::{Settings, Size};
 
 /// How often the main thread looks at the node: while it joins, and from then on.
 const JOINING_TICK: Duration = Duration::from_millis(20);
@@ -32,6 +33,9 @@ struct Process {
 }
 
 pub fn run(sources: Sources) -> anyhow::Result<()> {
+    // The allocator asks for huge pages, on which each sparsely used table is resident 2 MiB at a
+    // time: 50 MiB for eight idle shards, against 5. A refusal costs only that memory.
+    let _ = prctl::set_thp_disable(true);
     let (config, origins) = sources.load()?;
     // From here on a signal waits its turn: one that comes during start-up still ends in a drain.
     let signals = catch_signals().context("cannot catch signals")?;
@@ -65,6 +69,10 @@ fn notify(states: &[NotifyState<'_>]) {
     if let Err(error) = sd_notify::notify(states) {
         tracing::warn!(%error, "cannot notify the service manager");
     }
+}
+
+pub(super) fn buffer_fix(Size(bytes): Size) -> String {
+    format!("sysctl -w net.core.rmem_max={bytes} net.core.wmem_max={bytes}")
 }
 
 fn locate(error: node::Error, origins: &Origins) -> anyhow::Error {
@@ -129,6 +137,16 @@ impl Process {
             control = status.control,
             "started"
         );
+        if let Some(reason) = status.shards.iter().find_map(|shard| shard.io.fallback.as_ref()) {
+            tracing::warn!(reason, "running on epoll");
+        }
+        if let Some(shard) = status.shards.iter().find(|shard| shard.io.buffer_clamped) {
+            tracing::warn!(
+                granted = shard.io.receive_buffer,
+                fix = buffer_fix(self.config.node.io.socket_buffer),
+                "the kernel clamped the socket buffers"
+            );
+        }
         for (variable, meant) in self.sources.misspelt_variables() {
             tracing::warn!(variable, meant, "ignoring a variable that is no setting");
         }
