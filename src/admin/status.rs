@@ -225,7 +225,11 @@ impl Status {
         backends.dedup();
         self.backend = backends.join(",");
         let all = |has: fn(&Description) -> bool| self.shards.iter().all(|each| has(&each.io));
-        let offloads = [("gso", all(|io| io.gso)), ("gro", all(|io| io.gro)), ("zero-copy", all(|io| io.xdp.as_ref().is_some_and(|xdp| xdp.zero_copy)))];
+        let offloads = [
+            ("gso", all(|io| io.gso)),
+            ("gro", all(|io| io.gro)),
+            ("zero-copy", all(|io| io.xdp.as_ref().is_some_and(|xdp| xdp.zero_copy))),
+        ];
         self.offloads =
             offloads.iter().filter(|(_, on)| *on).map(|&(name, _)| name.into()).collect();
     }

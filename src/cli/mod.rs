@@ -4,6 +4,7 @@ mod admin_port;
 mod ban;
 mod config;
 mod dht;
+mod doctor;
 mod exit;
 mod keygen;
 mod logs;
@@ -44,6 +45,8 @@ enum Command {
     Status(status::Args),
     /// Watch a running node on a live dashboard
     Top(top::Args),
+    /// Check this host, and the path to each --seed, and name each fix
+    Doctor(doctor::Args),
     /// End a running node's links to a peer, and refuse new ones
     Ban(ban::Args),
     /// Lift a ban
@@ -71,6 +74,7 @@ impl Command {
             Self::Sub(args) => subscribe::run(args),
             Self::Status(args) => status::run(&args),
             Self::Top(args) => top::run(args),
+            Self::Doctor(args) => doctor::run(&args),
             Self::Ban(args) => ban::ban(args),
             Self::Unban(target) => ban::unban(&target),
             Self::Config(args) => config::run(args),

@@ -6,6 +6,7 @@ use super::admin_port::AdminPort;
 use super::exit::printable;
 use super::units;
 use crate::admin::{KeyUse, Status, control};
+use crate::dlt;
 use crate::gossip::{LinkStatus, Role};
 
 #[derive(clap::Args)]
@@ -29,11 +30,19 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 fn describe(status: &Status) -> String {
     let tables = [summary(status), neighbors(status), gateways(status), drops(status)];
     let filled = tables.iter().filter(|rows| rows.len() > 1);
-    filled.map(|rows| aligned(rows)).collect::<Vec<_>>().join("\n")
+    filled.map(|rows| aligned(rows)).chain(ledger(status)).collect::<Vec<_>>().join("\n")
+}
+
+fn ledger(status: &Status) -> Option<String> {
+    let details = status.shards.iter().find_map(|shard| shard.services.get("dlt"))?;
+    let ledger: dlt::Status = serde_json::from_value(details.clone()).ok()?;
+    let lines =
+        std::iter::once(ledger.to_string()).chain(ledger.peers.iter().map(ToString::to_string));
+    Some(lines.map(|line| format!("ledger {}\n", printable(&line))).collect())
 }
 
 /// Lays rows of cells out in columns.
-pub(super) fn aligned(rows: &[Vec<String>]) -> String {
+fn aligned(rows: &[Vec<String>]) -> String {
     let rows: Vec<Vec<String>> =
         rows.iter().map(|row| row.iter().map(|cell| printable(cell)).collect()).collect();
     let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len))
@@ -107,6 +116,13 @@ fn summary(status: &Status) -> Vec<Vec<String>> {
                 units::span(reach)
             ),
         ),
+        (
+            "clients",
+            gauges(
+                status,
+                &[("client_connections", "connections"), ("client_subscriptions", "subscriptions")],
+            ),
+        ),
         ("bans", listed(bans)),
         ("reload failed", status.reload_error.clone().unwrap_or_default()),
     ]
@@ -114,6 +130,15 @@ fn summary(status: &Status) -> Vec<Vec<String>> {
     .filter(|(_, value)| !value.is_empty())
     .map(|(name, value)| vec![name.to_owned(), value])
     .collect()
+}
+
+/// Those of the named gauges that the node has, each with its noun.
+fn gauges(status: &Status, names: &[(&str, &str)]) -> String {
+    listed(
+        names
+            .iter()
+            .filter_map(|(name, noun)| Some(format!("{} {noun}", status.gauges.get(*name)?))),
+    )
 }
 
 pub(super) fn cluster_size(status: &Status) -> String {

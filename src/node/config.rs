@@ -101,6 +101,11 @@ impl Config {
         Ok(())
     }
 
+    /// The CPU that each shard would run on.
+    pub(crate) fn cpus(&self) -> Result<Vec<usize>, Invalid> {
+        cpus::choose(&self.node, self.gossip.lanes)
+    }
+
     /// The names of the settings in which `other` differs.
     pub(super) fn differences(&self, other: &Self) -> Vec<&'static str> {
         let values = |config: &Self| {

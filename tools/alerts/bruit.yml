@@ -117,3 +117,16 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} refused its config, and would not start with it."
           description: "`bruit status` gives the reason."
+
+      - alert: BruitLedgerBehind
+        expr: bruit_dlt_head_age_seconds > 60
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The newest ledger block on {{ $labels.instance }} is over a minute old."
+
+      - alert: BruitLedgerStorageFailing
+        expr: increase(bruit_dlt_storage_errors_total[5m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} cannot read or write its block log."

@@ -20,8 +20,7 @@ fn no_two_settings_share_a_name_and_the_main_ones_exist() {
     for field in Config::default().fields() {
         assert!(names.insert(field.name), "{} is declared twice", field.name);
     }
-    let is_optional = |name: &str| name.starts_with("dht") || name.starts_with("dlt");
-    for name in sources::MAIN_SETTINGS.iter().filter(|name| !is_optional(name)) {
+    for name in sources::MAIN_SETTINGS {
         assert!(names.contains(name), "{name} is no setting");
     }
 }
