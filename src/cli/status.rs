@@ -2,12 +2,14 @@
 
 use std::io::Write;
 
+use serde::Deserialize;
+
 use super::admin_port::AdminPort;
 use super::exit::printable;
 use super::units;
 use crate::admin::{KeyUse, Status, control};
-use crate::dlt;
 use crate::gossip::{LinkStatus, Role};
+use crate::{dht, dlt};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,15 +32,24 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 fn describe(status: &Status) -> String {
     let tables = [summary(status), neighbors(status), gateways(status), drops(status)];
     let filled = tables.iter().filter(|rows| rows.len() > 1);
-    filled.map(|rows| aligned(rows)).chain(ledger(status)).collect::<Vec<_>>().join("\n")
+    filled.map(|rows| aligned(rows)).chain(services(status)).collect::<Vec<_>>().join("\n")
 }
 
-fn ledger(status: &Status) -> Option<String> {
-    let details = status.shards.iter().find_map(|shard| shard.services.get("dlt"))?;
-    let ledger: dlt::Status = serde_json::from_value(details.clone()).ok()?;
-    let lines =
-        std::iter::once(ledger.to_string()).chain(ledger.peers.iter().map(ToString::to_string));
-    Some(lines.map(|line| format!("ledger {}\n", printable(&line))).collect())
+/// A line for each DHT table, and for the ledger and each of its peers.
+fn services(status: &Status) -> Option<String> {
+    let details = |name| status.shards.iter().find_map(|shard| shard.services.get(name));
+    let mut lines = Vec::new();
+    if let Some(Ok(dht)) = details("dht").map(dht::Status::deserialize) {
+        lines.extend(
+            dht.tables.iter().map(|it| format!("dht {}: {} contacts", it.address, it.contacts)),
+        );
+        lines.push(format!("dht stores {} info-hashes and {} items", dht.info_hashes, dht.items));
+    }
+    if let Some(Ok(ledger)) = details("dlt").map(dlt::Status::deserialize) {
+        lines.push(format!("ledger {ledger}"));
+        lines.extend(ledger.peers.iter().map(|peer| format!("ledger {peer}")));
+    }
+    lines.iter().map(|line| printable(line) + "\n").reduce(|text, line| text + &line)
 }
 
 /// Lays rows of cells out in columns.

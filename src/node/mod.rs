@@ -7,6 +7,7 @@ mod cpus;
 mod dht;
 mod dlt;
 mod faces;
+mod probe;
 mod report;
 mod secrets;
 mod start;

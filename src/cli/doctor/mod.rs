@@ -2,6 +2,7 @@
 //! would run. Features are probed by trying them.
 
 mod host;
+mod path;
 
 use std::io::{IsTerminal, Write};
 
@@ -21,7 +22,7 @@ pub struct Args {
     sources: Sources,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Verdict {
     Ok,
@@ -60,7 +61,8 @@ impl Check {
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let (config, origins) = args.sources.load()?;
     config.node.check().map_err(|invalid| origins.locate(&invalid))?;
-    let findings = host::examine(&config);
+    let mut findings = host::examine(&config);
+    findings.extend(path::examine(&config.node));
 
     let mut out = std::io::stdout();
     if args.json {
