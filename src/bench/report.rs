@@ -51,6 +51,11 @@ impl Report {
         self.add(key, label, ((number * 1000.0).round() / 1000.0).into(), shown)
     }
 
+    /// Adds a number with all its digits.
+    pub fn exact(&mut self, key: &'static str, label: &'static str, number: f64) -> &mut Self {
+        self.add(key, label, number.into(), number.to_string())
+    }
+
     /// Adds a word, such as the backend in use.
     pub fn text(&mut self, key: &'static str, label: &'static str, text: &str) -> &mut Self {
         self.add(key, label, text.into(), text.escape_debug().to_string())

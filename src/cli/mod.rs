@@ -11,6 +11,7 @@ mod logs;
 mod publish;
 mod remote;
 mod run;
+mod sim;
 mod status;
 mod subscribe;
 mod top;
@@ -57,6 +58,8 @@ enum Command {
     Dht(dht::Args),
     /// Measure throughput, latency and cost, and check that nothing is lost
     Bench(crate::bench::Args),
+    /// Run the real protocol code of many nodes on a simulated network
+    Sim(sim::Args),
     /// Print a completion script for a shell
     Completions {
         /// The shell that will read the script
@@ -80,6 +83,7 @@ impl Command {
             Self::Config(args) => config::run(args),
             Self::Dht(args) => dht::run(args),
             Self::Bench(args) => crate::bench::run(args),
+            Self::Sim(args) => sim::run(&args),
             Self::Completions { shell } => completions(shell),
         }
     }

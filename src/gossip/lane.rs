@@ -345,6 +345,11 @@ impl Lane {
         }
     }
 
+    /// Whether a drain has begun.
+    pub fn is_draining(&self) -> bool {
+        self.phase != Phase::Running
+    }
+
     /// Whether a drain has finished.
     pub fn has_left(&self) -> bool {
         self.phase == Phase::Leaving && !self.links.has_closing()
@@ -379,6 +384,15 @@ impl Lane {
     /// What the lane has counted.
     pub fn counters(&self) -> &LaneCounters {
         &self.cx.counters
+    }
+
+    /// Sends any frame to every neighbour, as a later release or a faulty peer might.
+    #[doc(hidden)]
+    pub fn send_raw_frame(&mut self, protocol: u8, body: &[u8]) {
+        for id in self.membership.neighbor_links() {
+            self.links.get_mut(id).into_iter().for_each(|link| link.channel.note(protocol, body));
+            self.links.wake(id);
+        }
     }
 
     /// The ids of the active view.

@@ -1,1 +1,20 @@
-//! The sim module.
+//! The simulator: the real link, membership and broadcast code of many nodes, on virtual time.
+//!
+//! A run is decided by its seed alone. Promises are checked as it goes, and once more after the
+//! network has healed.
+#![forbid(unsafe_code)]
+
+mod audit;
+mod chaos;
+#[doc(hidden)]
+pub mod fuzz;
+mod network;
+mod overlay;
+mod scenario;
+#[cfg(test)]
+mod tests;
+mod world;
+
+pub(crate) use chaos::run_case;
+pub(crate) use network::Conditions;
+pub(crate) use scenario::{Outcome, Scenario};

@@ -1,0 +1,1 @@
+//! Promises of the protocols, each tested on virtual time.
