@@ -29,6 +29,7 @@ impl Network {
         };
         ["ip", "tc", "nft"].into_iter().try_for_each(|name| program(name).map(drop))?;
         let switch = Host {
+            _switch: namespace.clone(),
             namespace,
             key: Arc::new(LazyLock::new(KeyFile::generate)),
             ip: Ipv4Addr::UNSPECIFIED,
@@ -47,7 +48,7 @@ impl Network {
         let number = self.hosts.fetch_add(1, Ordering::Relaxed) + 1;
         let namespace = Arc::new(Namespace::create().expect("another namespace can be made"));
         let path = namespace.path();
-        let host = Host { namespace, key: self.switch.key.clone(), ip };
+        let host = Host { ip, namespace, ..self.switch.clone() };
         self.switch.run(&format!(
             "ip link add port{number} up master bridge0 type veth peer name eth0 netns {path}"
         ));
@@ -76,6 +77,8 @@ pub struct Host {
     /// Its address on the bridge.
     pub ip: Ipv4Addr,
     namespace: Arc<Namespace>,
+    /// The bridge lasts as long as any of its hosts.
+    _switch: Arc<Namespace>,
     key: Arc<LazyLock<KeyFile>>,
 }
 

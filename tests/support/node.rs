@@ -142,13 +142,22 @@ impl Drop for Node {
             return;
         }
         let exit = self.relay.process.exit_status();
-        eprintln!("--- node {} (exit: {exit:?})\n{}", self.process().pid(), self.log());
+        eprintln!("--- node {} (exit: {exit:?})", self.process().pid());
+        let log = self.log();
+        let left_out = log.lines().count().saturating_sub(40);
+        log.lines().skip(left_out).for_each(|line| eprintln!("{line}"));
         let status = self.relay.address("admin").ok().and_then(|admin| {
             let stream = self.within(|| TcpStream::connect(admin)).ok()?;
             stream.set_read_timeout(Some(PATIENCE / 30)).ok()?;
-            get(stream, "/status")
+            serde_json::from_str::<serde_json::Value>(&get(stream, "/status")?.1).ok()
         });
-        eprintln!("{:.3000}", status.unwrap_or_default().1);
+        let Some(mut status) = status else { return };
+        if let Some(counters) = status["counters"].as_object_mut() {
+            counters.retain(|_, count| *count != 0);
+        }
+        eprintln!("counters: {}", status["counters"]);
+        let lanes = status["lanes"].as_array().into_iter().flatten();
+        lanes.filter(|lane| lane["streams"] != 0).for_each(|lane| eprintln!("busy lane: {lane}"));
     }
 }
 
