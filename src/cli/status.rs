@@ -127,13 +127,7 @@ fn summary(status: &Status) -> Vec<Vec<String>> {
                 units::span(reach)
             ),
         ),
-        (
-            "clients",
-            gauges(
-                status,
-                &[("client_connections", "connections"), ("client_subscriptions", "subscriptions")],
-            ),
-        ),
+        ("clients", clients(status).unwrap_or_default()),
         ("bans", listed(bans)),
         ("reload failed", status.reload_error.clone().unwrap_or_default()),
     ]
@@ -143,13 +137,11 @@ fn summary(status: &Status) -> Vec<Vec<String>> {
     .collect()
 }
 
-/// Those of the named gauges that the node has, each with its noun.
-fn gauges(status: &Status, names: &[(&str, &str)]) -> String {
-    listed(
-        names
-            .iter()
-            .filter_map(|(name, noun)| Some(format!("{} {noun}", status.gauges.get(*name)?))),
-    )
+fn clients(status: &Status) -> Option<String> {
+    let gauge = |name: &str| status.gauges.get(name);
+    let (connections, subscriptions) =
+        (gauge("client_connections")?, gauge("client_subscriptions")?);
+    Some(format!("connections {connections}, subscriptions {subscriptions}"))
 }
 
 pub(super) fn cluster_size(status: &Status) -> String {

@@ -47,7 +47,8 @@ pub(super) fn draw(frame: &mut Frame, dashboard: &mut Dashboard) {
     }
     let history = &dashboard.history;
     let chart_rows = if area.height >= CHART_FROM_HEIGHT { area.height * 3 / 10 } else { 0 };
-    let middle_rows = (area.height / 5).clamp(4, 8) + 2;
+    let wanted_rows = history.latest.shards.len().max(history.latest.drops().count() + 2);
+    let middle_rows = wanted_rows.clamp(4, usize::from(area.height / 5).max(4)) as u16 + 2;
     let [head, top, chart, middle, bottom, foot] = area.layout(&Layout::vertical([
         Length(1),
         Length(8),
@@ -185,8 +186,14 @@ fn draw_chart(frame: &mut Frame, area: Rect, history: &History) {
     let marks =
         [0.0, ceiling / 2.0, ceiling].map(|rate| format!("{:>5}", units::count(rate)).dim());
     let reach = units::span(samples as f64 * history.interval);
+    let legend =
+        Line::from_iter(MESSAGES.iter().map(|it| format!(" ━ {} ", it.label).fg(it.color)));
     let chart = Chart::new(datasets.collect())
-        .block(panel("Messages a second").title(note(&format!("last {reach}"))))
+        .block(
+            panel("Messages a second")
+                .title(note(&format!("last {reach}")))
+                .title_bottom(legend.right_aligned()),
+        )
         .x_axis(Axis::default().bounds([-(samples as f64), 0.0]))
         .y_axis(Axis::default().bounds([0.0, ceiling]).labels(marks).style(Color::DarkGray));
     frame.render_widget(chart, area);
