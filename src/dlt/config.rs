@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::wire::PublicKey;
-use crate::settings::{Invalid, Size, Value, settings};
+use crate::settings::{HostPort, Invalid, Size, Value, settings};
 
 const HOUR: Duration = Duration::from_secs(3600);
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -14,8 +14,8 @@ settings! {
     pub struct Config {
         /// Where to listen for VIZ ledger peers, over TCP. Mainnet nodes use port 2001.
         dlt: Option<SocketAddr> = None,
-        /// An upstream node whose chain this relay trusts. Names are resolved afresh on each try.
-        dlt_seed: Vec<Seed> = Vec::new(),
+        /// An upstream node whose chain this relay trusts. A name is looked up again with each try.
+        dlt_seed: Vec<HostPort> = Vec::new(),
         /// Refuse blocks signed under this name by any other key, even from an upstream.
         /// A name may be given several keys.
         dlt_validator: Vec<Validator> = Vec::new(),
@@ -59,30 +59,14 @@ impl Config {
 
     /// Checks the settings against each other.
     pub fn validate(&self) -> Result<(), Invalid> {
+        let invalid = |reason| Invalid { name: "dlt_seed".to_owned(), reason };
         if self.dlt.is_none() && !self.dlt_seed.is_empty() {
-            let reason = "the ledger relay is off; give dlt an address to listen on".to_owned();
-            return Err(Invalid { name: "dlt_seed".to_owned(), reason });
+            return Err(invalid("the ledger relay is off; give --dlt an address".to_owned()));
+        }
+        for seed in &self.dlt_seed {
+            HostPort::parse(&seed.to_string()).map_err(invalid)?;
         }
         Ok(())
-    }
-}
-
-/// The name or address of an upstream node, with its port.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Seed(pub String);
-
-impl Value for Seed {
-    const HINT: &'static str = "HOST:PORT";
-
-    fn parse(text: &str) -> Result<Self, String> {
-        match text.rsplit_once(':').map(|(host, port)| (host, port.parse::<u16>())) {
-            Some((host, Ok(1..))) if !host.is_empty() => Ok(Self(text.to_owned())),
-            _ => Err("expected a host and a port, such as seed.example.org:2001".to_owned()),
-        }
-    }
-
-    fn show(&self) -> Vec<String> {
-        vec![self.0.clone()]
     }
 }
 

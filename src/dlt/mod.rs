@@ -18,7 +18,7 @@ mod status;
 pub mod wire;
 
 pub use chain::{Chain, ChainError, Origin};
-pub use config::{Config, Seed, Validator};
+pub use config::{Config, Validator};
 pub use relay::{BLOCK_SUBJECT, SUBJECT_PREFIX, TRANSACTION_SUBJECT};
 #[doc(hidden)]
 pub use relay::{Command, Now, PeerId, Relay};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bruit::counters::Counters;
 use bruit::dlt::forge::Forge;
 use bruit::dlt::wire::{BlockId, Message};
-use bruit::dlt::{Chain, Command, Config, Now, PeerId, Relay, RollingChain, Seed, Status};
+use bruit::dlt::{Chain, Command, Config, Now, PeerId, Relay, RollingChain, Status};
 use bruit::time::Tick;
 
 use crate::strict::Strict;
@@ -59,8 +59,7 @@ impl World {
 
     pub fn on(chain: Box<dyn Chain>, mut config: Config, upstreams: Vec<Strict>) -> Self {
         let address = |index| SocketAddr::from(([198, 51, 100 + index as u8, 1], 2001));
-        config.dlt_seed =
-            (0..upstreams.len()).map(|index| Seed(address(index).to_string())).collect();
+        config.dlt_seed = (0..upstreams.len()).map(|index| address(index).into()).collect();
         let now = Now { tick: Tick::ZERO, unix: START };
         let relay = Relay::new(&config, chain, now, upstreams.len() as u64).unwrap();
         let mut world =

@@ -55,7 +55,7 @@ impl Book {
     pub fn new(config: &Config, now: Tick) -> Self {
         let seed = || Contact { is_seed: true, ..Contact::default() };
         Self {
-            contacts: config.dlt_seed.iter().map(|name| (name.0.clone(), seed())).collect(),
+            contacts: config.dlt_seed.iter().map(|name| (name.to_string(), seed())).collect(),
             blocked: BTreeMap::new(),
             backoff: Backoff::new(config.dlt_reconnect, LONGEST_BACKOFF, JITTER),
             forget_after: config.dlt_peer_max_disconnect,

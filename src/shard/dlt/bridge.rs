@@ -90,6 +90,10 @@ impl Service for Bridge {
     /// The next block shows the relay what it has missed.
     fn handle_gap(&mut self, _: Tick, _: &mut Streams, _: Gap) {}
 
+    fn drain(&mut self, _: &mut Context<'_>, _: Tick) {
+        self.shared.stop();
+    }
+
     fn is_drained(&self) -> bool {
         self.published == self.run.len() && self.shared.to_gossip.runs.is_empty()
     }

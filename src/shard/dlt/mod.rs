@@ -64,6 +64,11 @@ struct Shared {
 }
 
 impl Shared {
+    fn stop(&self) {
+        self.must_stop.store(true, Ordering::Release);
+        self.worker.wake();
+    }
+
     fn snapshot(&self) -> MutexGuard<'_, (Status, Vec<Count>)> {
         self.snapshot.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -133,7 +138,7 @@ impl LedgerThread {
         let setup = Setup::new(&io)?;
         let clock = worker::Clock::start();
         let relay = Relay::new(config, chain, clock.now(), rand::random()).map_err(failed)?;
-        let seeds: Vec<_> = config.dlt_seed.iter().map(|seed| seed.0.clone()).collect();
+        let seeds: Vec<_> = config.dlt_seed.iter().map(ToString::to_string).collect();
         let names = Names::new(&seeds, lookup, &[setup.waker()]).map_err(failed)?;
         let shared = Arc::new(Shared {
             to_gossip: Mailbox::default(),
@@ -165,8 +170,7 @@ impl LedgerThread {
 
 impl Drop for LedgerThread {
     fn drop(&mut self) {
-        self.handle.shared.must_stop.store(true, Ordering::Release);
-        self.handle.shared.worker.wake();
+        self.handle.shared.stop();
         // A panic has been printed already, and has stopped the node.
         let _ = self.thread.take().map(JoinHandle::join);
     }
