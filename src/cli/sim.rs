@@ -28,7 +28,7 @@ pub struct Args {
     #[arg(long, value_name = "BYTES", default_value = "64", value_parser = Size::parse)]
     payload: Size,
     /// How long to publish, after any fault
-    #[arg(long, value_name = "N", default_value = "20", value_parser = parse_seconds)]
+    #[arg(long, value_name = "N", default_value = "10", value_parser = parse_seconds)]
     seconds: Duration,
     /// How messages spread
     #[arg(long, value_name = Mode::HINT, default_value = "tree", value_parser = Mode::parse)]

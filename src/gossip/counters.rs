@@ -63,7 +63,7 @@ counters! {
     pub struct Downs as "neighbor_downs" by "reason" {
         /// It stopped answering.
         failed,
-        /// One side made room.
+        /// One side made room, or this node was silent for too long.
         evicted,
         /// One side shut down.
         left,

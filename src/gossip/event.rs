@@ -90,7 +90,7 @@ choice! {
     pub enum DownReason {
         /// It stopped answering.
         Failed = "failed",
-        /// One of the two made room for another neighbour.
+        /// One of the two made room for another neighbour, or this node was silent for too long.
         Evicted = "evicted",
         /// One of the two shut down.
         Left = "left",

@@ -111,7 +111,7 @@ impl Lane {
             }
             self.tick_at = now;
             self.with_membership(|membership, net| {
-                membership.part_where(net, |_, _| Some(DownReason::Failed))
+                membership.part_where(net, |_, _| Some(DownReason::Evicted))
             });
         }
     }
@@ -393,6 +393,12 @@ impl Lane {
             self.links.get_mut(id).into_iter().for_each(|link| link.channel.note(protocol, body));
             self.links.wake(id);
         }
+    }
+
+    /// The id of the stream that was last published on.
+    #[cfg(test)]
+    pub(crate) fn own_stream(&self) -> Option<u64> {
+        self.broadcast.own_stream_id()
     }
 
     /// The ids of the active view.

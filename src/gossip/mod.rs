@@ -1,7 +1,7 @@
 //! The gossip protocol: encrypted links, HyParView membership and broadcast.
 #![forbid(unsafe_code)]
 
-mod broadcast;
+pub(crate) mod broadcast;
 mod config;
 mod context;
 mod counters;
@@ -10,7 +10,7 @@ mod filter;
 mod identity;
 mod keys;
 mod lane;
-mod link;
+pub(crate) mod link;
 mod membership;
 pub mod message;
 mod profile;

@@ -28,6 +28,9 @@ pub struct Profile {
     pub receive_buffer: usize,
     /// Whether frames from peers must pass a [`Screen`](super::Screen).
     pub is_screened: bool,
+    /// The versions of the link protocol to offer. Tests pose as another release with it.
+    #[doc(hidden)]
+    pub versions: std::ops::RangeInclusive<u8>,
     pub(super) budget: Budget,
     gateway_meters: Arc<Mutex<BTreeMap<NodeId, Arc<AtomicU64>>>>,
 }
@@ -44,6 +47,7 @@ impl Profile {
             client_address: None,
             receive_buffer: usize::MAX,
             is_screened: false,
+            versions: super::link::VERSIONS,
             gateway_meters: Arc::default(),
         }
     }

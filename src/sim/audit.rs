@@ -15,6 +15,8 @@ pub struct Source {
     origin: usize,
     pub subject: &'static str,
     pub is_flood: bool,
+    /// How many nodes had started when its node first published in this life.
+    starts_before: u64,
     pub published: u32,
     /// The first message that counts toward the delivered fraction.
     pub counted_from: u32,
@@ -26,8 +28,6 @@ struct Track {
     next: u32,
     /// Delivered messages that count.
     counted: u32,
-    /// Whether the node ran when the source began, and so is owed all of it.
-    is_late: bool,
     /// For a flood, a bit for each message.
     seen: Vec<u64>,
 }
@@ -36,9 +36,8 @@ struct Track {
 #[derive(Clone, Copy, Default)]
 struct Credit {
     messages: u64,
-    /// Whether exact sums are out of reach: there was a gap of unknown size, or a late start.
+    /// Whether there was a gap of unknown size.
     is_unknown: bool,
-    is_inexact: bool,
 }
 
 #[derive(Default)]
@@ -46,6 +45,8 @@ struct Reader {
     tracks: Vec<Track>,
     credits: Vec<Credit>,
     has_had_outage: bool,
+    /// How many nodes had started before it.
+    starts_before: u64,
 }
 
 #[derive(Default)]
@@ -53,6 +54,7 @@ pub struct Audit {
     pub sources: Vec<Source>,
     origins: BTreeMap<NodeId, usize>,
     readers: Vec<Reader>,
+    starts: u64,
     pub delivered: u64,
     pub duplicates: u64,
     pub gaps: u64,
@@ -75,26 +77,30 @@ impl Audit {
 
     /// A node has started. It is owed nothing of what began before, until it has had a part.
     pub fn start(&mut self, host: usize) {
-        let late = Track { is_late: true, ..Track::default() };
-        let credits = vec![Credit { is_inexact: true, ..Credit::default() }; self.origins.len()];
         *grown(&mut self.readers, host) =
-            Reader { tracks: vec![late; self.sources.len()], credits, has_had_outage: false };
+            Reader { starts_before: self.starts, ..Reader::default() };
+        self.starts += 1;
     }
 
+    /// `sibling` is another source of the same life, with which the new one shares its stream.
     pub fn add_source(
         &mut self,
         host: usize,
         id: NodeId,
         subject: &'static str,
         is_flood: bool,
+        sibling: Option<usize>,
     ) -> usize {
         let origins = self.origins.len();
         let origin = *self.origins.entry(id).or_insert(origins);
+        let starts_before =
+            sibling.map_or(self.starts, |sibling| self.sources[sibling].starts_before);
         self.sources.push(Source {
             host,
             origin,
             subject,
             is_flood,
+            starts_before,
             published: 0,
             counted_from: 0,
         });
@@ -176,9 +182,10 @@ impl Audit {
         }
         self.delivered += 1;
         track.counted += u32::from(number >= source.counted_from);
+        let is_late_start = track.next == 0 && source.starts_before <= reader.starts_before;
         let skipped =
             u64::from(number.saturating_sub(std::mem::replace(&mut track.next, number + 1)));
-        if source.is_flood || std::mem::take(&mut track.is_late) || skipped == 0 {
+        if source.is_flood || is_late_start || skipped == 0 {
             return Ok(());
         }
         let credit = grown(&mut reader.credits, source.origin);
@@ -209,16 +216,17 @@ impl Audit {
         for (index, source) in
             self.sources.iter().enumerate().filter(|(_, source)| !source.is_flood)
         {
-            let (next, is_late) =
-                reader.tracks.get(index).map_or((0, false), |track| (track.next, track.is_late));
-            match is_due(index) && !is_late {
-                true => tails[source.origin].0 += u64::from(source.published - next),
-                false => tails[source.origin].1 = false,
+            let next = reader.tracks.get(index).map_or(0, |track| track.next);
+            let (is_late, tail) =
+                (source.starts_before <= reader.starts_before, &mut tails[source.origin]);
+            if is_due(index) && (next > 0 || !is_late) {
+                tail.0 += u64::from(source.published - next);
             }
+            tail.1 &= is_due(index) && !is_late;
         }
         for (origin, (missing, is_all)) in tails.into_iter().enumerate() {
             let credit = reader.credits.get(origin).copied().unwrap_or_default();
-            let is_overstated = credit.messages > missing && is_all && !credit.is_inexact;
+            let is_overstated = credit.messages > missing && is_all;
             if (credit.messages < missing && !credit.is_unknown && !reader.has_had_outage)
                 || is_overstated
             {

@@ -120,7 +120,8 @@ impl Case {
         let world = &mut self.world;
         let host = world.rng.random_range(0..world.hosts.len());
         let port = &mut world.network.ports[host];
-        match world.rng.random_range(0..14) {
+        let what = world.rng.random_range(0..14);
+        match what {
             0 => world.crash(host),
             1 => world.start(host),
             2 => {

@@ -53,7 +53,7 @@ pub fn link(data: &[u8]) {
         world.run_for(Duration::from_millis(1));
     }
     assert_eq!(world.publish(1, "a", 8), Ok(()));
-    world.run_for(Duration::from_millis(100));
+    world.run_for(Duration::from_millis(500));
     assert_eq!((world.verdict(), world.delivered_fraction()), (Ok(()), 1.0));
 }
 

@@ -43,6 +43,8 @@ pub struct Host {
     pub sources: Vec<usize>,
     /// What has arrived while it is paused.
     backlog: Option<Step>,
+    /// When it needs a turn, and its earliest timer in the agenda.
+    due: Tick,
     timer: Tick,
     excused_until: Tick,
     has_turn: bool,
@@ -109,6 +111,7 @@ impl World {
             is_reading: true,
             sources: Vec::new(),
             backlog: None,
+            due: Tick::NEVER,
             timer: Tick::NEVER,
             excused_until: Tick::ZERO,
             has_turn: false,
@@ -223,11 +226,14 @@ impl World {
             .copied()
             .find(|source| self.audit.sources[*source].subject == subject);
         let source = known.unwrap_or_else(|| {
+            let (is_flood, sibling) =
+                (host.config.broadcast == Mode::Flood, host.sources.first().copied());
             host.sources.push(self.audit.add_source(
                 index,
                 host.identity.id(),
                 subject,
-                host.config.broadcast == Mode::Flood,
+                is_flood,
+                sibling,
             ));
             self.audit.sources.len() - 1
         });
@@ -276,8 +282,9 @@ impl World {
                 (index as usize, &mut step.bytes[range.start as usize..range.end as usize]);
             let host = &mut self.hosts[index];
             if let Happening::Timer = happening {
-                if host.timer == self.now {
-                    host.timer = Tick::NEVER;
+                if host.timer == self.now && host.due > self.now {
+                    host.timer = self.agenda.add(self.now, host.due, index, happening, &[]);
+                } else if host.timer == self.now {
                     self.give_turn(index);
                 }
             } else if let Some(backlog) = &mut host.backlog {
@@ -400,6 +407,7 @@ impl World {
         }
         let (host, due) =
             (&mut self.hosts[index], Tick::ZERO + (lane.poll_timeout() - (Tick::ZERO + clock)));
+        host.due = due;
         if due < host.timer || host.timer <= self.now {
             host.timer = self.agenda.add(self.now, due, index, Happening::Timer, &[]);
         }

@@ -2,7 +2,7 @@
 
 use super::Broadcast;
 use super::peers::PeerIndex;
-use super::signal::{Introduction, Signal};
+use super::signal::{Introduction, Signal, Way};
 use super::stream::Slot;
 use crate::gossip::Role;
 use crate::gossip::context::Context;
@@ -35,7 +35,7 @@ impl Broadcast {
                 edge.is_announcing = false;
                 if edge.is_eager {
                     self.tell_untold(cx, index, slot);
-                } else {
+                } else if self.is_worth_telling(slot, index) {
                     self.tell_head(cx, index, slot, false);
                 }
             }
@@ -43,6 +43,14 @@ impl Broadcast {
                 self.announce_at = cx.now + cx.config.announce_interval;
             }
         }
+    }
+
+    /// A peer that is known to be as far along, by as good a way, has no use for this node's head.
+    fn is_worth_telling(&self, slot: Slot, index: PeerIndex) -> bool {
+        let stream = &self.streams[slot];
+        let offered = Way { hops: stream.way.hops.saturating_add(1), ..stream.way };
+        let edge = &stream.edges[index.index()];
+        edge.their_end < stream.window.end() || offered.is_better_than(edge.their_way)
     }
 
     /// Has a stream announced at once to every peer but its parent.
@@ -63,8 +71,9 @@ impl Broadcast {
     /// Whether a peer may have a stream. A filtering cluster has only parts of what it imports, so
     /// it passes none of that on.
     pub(super) fn may_export(&self, slot: Slot, index: PeerIndex) -> bool {
-        let is_partial = self.is_filtering && self.streams[slot].way.crossings > 0;
-        self.peers.get(index).is_some_and(|peer| peer.role == Role::Member || !is_partial)
+        self.peers
+            .get(index)
+            .is_some_and(|peer| peer.role == Role::Member || !self.is_partial(slot))
     }
 
     fn tell_head(

@@ -1,10 +1,11 @@
 //! Delivery: a tree's messages in order with its gaps, a flood's as they come. It reads from
 //! retention like a link, so subscribers that pause cost no memory and lose nothing that is still held.
 
+use super::Broadcast;
 use super::frame::{Frame, assemble};
 use super::retention::Held;
 use super::stream::Slot;
-use super::{Broadcast, throttle};
+use super::throttle::{self, Lag};
 use crate::gossip::context::Context;
 use crate::gossip::{Delivery, Gap, Run};
 
@@ -91,9 +92,11 @@ impl Broadcast {
                 _ => Ok(()),
             };
             if outcome.is_err() {
+                self.is_delivery_behind = true;
                 return self.deliverable.push_front((slot, seq));
             }
         }
+        self.is_delivery_behind = false;
     }
 
     #[inline]
@@ -121,9 +124,7 @@ impl Broadcast {
             },
         };
         cx.counters.broadcast.delivered_messages += u64::from(count);
-        if let Some(is_worsening) = stream.delivery_lag.observe(cx, &self.retention, &held) {
-            throttle::hint(cx, stream, &mut self.peers, &mut self.throttle, is_worsening);
-        }
+        self.watch_subscribers(cx, slot, held.position);
         Ok(())
     }
 
@@ -203,10 +204,21 @@ impl Broadcast {
             head.next_number().saturating_sub(stream.next.number);
         stream.next.seq = head.seqs().end;
         stream.next.number = stream.next.number.max(head.next_number());
-        if let Some(is_worsening) = stream.delivery_lag.observe(cx, &self.retention, &held) {
+        self.watch_subscribers(cx, slot, held.position);
+        Ok(())
+    }
+
+    /// Slow subscribers hint as a slow link does. Time spent waiting for a hole is not their fault.
+    #[inline]
+    fn watch_subscribers(&mut self, cx: &mut Context, slot: Slot, position: u64) {
+        let stream = &mut self.streams[slot];
+        if !self.is_delivery_behind {
+            stream.delivery_lag = Lag::default();
+        } else if let Some(held) = self.retention.get(position)
+            && let Some(is_worsening) = stream.delivery_lag.observe(cx, &self.retention, &held)
+        {
             throttle::hint(cx, stream, &mut self.peers, &mut self.throttle, is_worsening);
         }
-        Ok(())
     }
 
     /// Reports the messages before `number` that were not delivered.
@@ -218,11 +230,11 @@ impl Broadcast {
         number: u64,
         take: &mut impl FnMut(Delivery<'_>) -> bool,
     ) -> Result<(), Refused> {
+        let is_partial = self.is_partial(slot);
         let stream = &mut self.streams[slot];
         if number > stream.next.number {
             // Behind a filter, nobody can say how many of them would have passed it.
-            let missed = Some(number - stream.next.number)
-                .filter(|_| !self.is_filtering || stream.way.crossings == 0);
+            let missed = Some(number - stream.next.number).filter(|_| !is_partial);
             offer(take, Delivery::Gap(Gap { origin: Some(stream.origin), missed }))?;
             cx.counters.broadcast.gaps += 1;
             cx.counters.broadcast.missed_messages += missed.unwrap_or_default();

@@ -79,7 +79,7 @@ impl Broadcast {
                     throttle::hint(cx, stream, &mut self.peers, &mut self.throttle, is_worsening);
                 }
                 let is_plain = !stream.is_flood
-                    && self.peers.get(index).is_some_and(|peer| peer.filter.is_none());
+                    && self.peers.get(index).is_some_and(|peer| peer.filter(stream.home).is_none());
                 if is_plain {
                     push(cx, packet, slot, held.frame, age);
                     held.frame.head.seqs().end
@@ -188,7 +188,11 @@ impl Broadcast {
             if is_live {
                 self.streams[slot].edge(index).untold = 0;
             }
-        } else if self.peers.get(index).is_some_and(|peer| peer.filter.is_some()) {
+        } else if self
+            .peers
+            .get(index)
+            .is_some_and(|peer| peer.filter(held.frame.head.home.get()).is_some())
+        {
             return self.send_filtered(cx, index, slot, seqs, is_live, packet);
         } else {
             push(cx, packet, slot, held.frame, held.age(cx.now));
@@ -213,8 +217,10 @@ impl Broadcast {
         } else {
             0
         };
-        let (stream, filter) =
-            (&self.streams[slot], self.peers.get(index).and_then(|peer| peer.filter.as_ref()));
+        let (stream, filter) = (
+            &self.streams[slot],
+            self.peers.get(index).and_then(|peer| peer.filter(self.streams[slot].home)),
+        );
         let takes = |subject: &[u8]| filter.is_none_or(|filter| filter.takes(subject));
         let frame_at = |seq| self.sendable(cx, slot, seq);
 

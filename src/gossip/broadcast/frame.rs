@@ -22,8 +22,6 @@ const _: () = assert!(std::mem::offset_of!(Head, flags) == HEADER_LEN);
 pub const FLOOD: u8 = 1;
 /// The body is a [`Piece`] and a part of one record.
 pub const PIECE: u8 = 1 << 1;
-/// The frame has come through a gateway.
-pub const IMPORTED: u8 = 1 << 2;
 
 /// All that precedes a frame's body. `stream` and `seq` are the MsgId.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]

@@ -27,7 +27,7 @@ use std::time::Duration;
 
 use rand::RngExt;
 
-use self::frame::{Frame, IMPORTED};
+use self::frame::Frame;
 use self::peers::{Peer, PeerIndex, Peers};
 use self::publish::Publisher;
 pub(crate) use self::retention::Budget;
@@ -57,6 +57,8 @@ pub(crate) struct Broadcast {
     throttle: Throttle,
     /// Streams with something to deliver. For a flood, the frame too.
     deliverable: VecDeque<(Slot, u64)>,
+    /// Whether the subscribers have refused something since that queue was last empty.
+    is_delivery_behind: bool,
     /// Gaps of unknown size that wait to be delivered.
     gaps: VecDeque<Gap>,
     screening: Option<Screening>,
@@ -81,7 +83,6 @@ pub(crate) struct Broadcast {
 
 impl Broadcast {
     pub fn new(cx: &mut Context, lane: u8, profile: &Profile, is_filtering: bool) -> Self {
-        let [a, b, c, d, ..] = *blake3::hash(cx.config.cluster.as_bytes()).as_bytes();
         Self {
             streams: Streams::default(),
             retention: Retention::new(profile.budget.clone(), lane),
@@ -91,13 +92,14 @@ impl Broadcast {
             publisher: Publisher::default(),
             throttle: Throttle::default(),
             deliverable: VecDeque::new(),
+            is_delivery_behind: false,
             gaps: VecDeque::new(),
             screening: profile.is_screened.then(Screening::default),
             sieve: Sieve::default(),
             assembled: Vec::new(),
             announce_at: Tick::NEVER,
             unannounced: 0,
-            home: u32::from_le_bytes([a, b, c, d]),
+            home: home_of(&cx.config.cluster),
             is_filtering,
             salt: cx.rng.random(),
             memory: cx.config.forget_after(),
@@ -112,7 +114,12 @@ impl Broadcast {
     pub fn add_peer(&mut self, id: LinkId, link: &Link) {
         let filter = Some(&link.hello.filter)
             .filter(|filter| link.peer.role == Role::Gateway && !filter.takes_everything());
-        let index = self.peers.insert(Peer::new(id, link.peer.role, filter.cloned(), link.rtt()));
+        let index = self.peers.insert(Peer::new(
+            id,
+            link.peer.role,
+            filter.map(|filter| (home_of(&link.peer.cluster), filter.clone())),
+            link.rtt(),
+        ));
         let trees = (0..self.streams.end())
             .filter(|slot| self.streams.get(*slot).is_some_and(|stream| !stream.is_flood));
         if let Some(peer) = self.peers.wake(index) {
@@ -163,10 +170,6 @@ impl Broadcast {
             cx.counters.broadcast_drops.too_old += 1;
             return None;
         }
-        if self.is_echo(sender.role, head.home.get()) {
-            cx.counters.broadcast_drops.duplicate += 1;
-            return None;
-        }
         let Some(slot) = self.streams.find(head.stream.get()) else {
             return self.meet(cx, sender, frame);
         };
@@ -187,11 +190,10 @@ impl Broadcast {
         None
     }
 
-    /// Whether this is a filtering cluster's own stream, come back with messages left out.
-    /// Leaves have no members to get it from, so they may share a name.
+    /// Whether this cluster has only the part of a stream that its filter lets in.
     #[inline]
-    fn is_echo(&self, from: Role, home: u32) -> bool {
-        from == Role::Gateway && self.is_filtering && home == self.home && self.peers.members > 0
+    fn is_partial(&self, slot: Slot) -> bool {
+        self.is_filtering && self.streams[slot].home != self.home
     }
 
     /// Takes up the flood that a frame belongs to, or asks to be introduced to its tree.
@@ -231,13 +233,10 @@ impl Broadcast {
         let from = self.peers.of_link(sender.link);
         let (position, copy) = self.retention.append(cx.now, from.0, frame);
         (copy.ttl, copy.hops) = (copy.ttl.saturating_sub(1), copy.hops.saturating_add(1));
-        if sender.role == Role::Gateway {
-            copy.flags |= IMPORTED;
-        }
-        let (hops, is_spent, is_imported) = (copy.hops, copy.ttl == 0, copy.flags & IMPORTED != 0);
+        let (hops, is_spent) = (copy.hops, copy.ttl == 0);
         let stream = &mut self.streams[slot];
         if stream.is_flood {
-            (stream.parent, stream.way.crossings) = (Some(from), is_imported.into());
+            stream.parent = Some(from);
             cx.counters.broadcast_drops.ttl += u64::from(is_spent);
         } else if stream.parent == Some(from) {
             stream.way.hops = hops;
@@ -256,6 +255,7 @@ impl Broadcast {
         frame: Frame<'_>,
         position: u64,
     ) {
+        let is_partial = self.is_partial(slot);
         let (stream, seqs) = (&mut self.streams[slot], frame.head.seqs());
         let is_late = seqs.end <= stream.window.end();
         let is_kept = stream.window.insert(
@@ -274,13 +274,15 @@ impl Broadcast {
         stream.forget_at = cx.now + self.memory;
         self.unannounced += frame.bytes.len();
 
-        let is_local = self.is_filtering && stream.way.crossings > 0;
         let (is_flood, parent) = (stream.is_flood, stream.parent);
         for index in self.peers.indices() {
             let edge = stream.edge(index);
             if is_flood
                 && !edge.is_eager
-                && self.peers.get(index).is_some_and(|peer| peer.role == Role::Member || !is_local)
+                && self
+                    .peers
+                    .get(index)
+                    .is_some_and(|peer| peer.role == Role::Member || !is_partial)
             {
                 (edge.is_eager, edge.cursor) = (true, seqs.start);
             }
@@ -407,4 +409,10 @@ impl Broadcast {
         });
         (peer.ready.len() + peer.resends.len(), next.unwrap_or_default())
     }
+}
+
+/// Stands for a cluster's name in its frames.
+fn home_of(cluster: &str) -> u32 {
+    let [a, b, c, d, ..] = *blake3::hash(cluster.as_bytes()).as_bytes();
+    u32::from_le_bytes([a, b, c, d])
 }

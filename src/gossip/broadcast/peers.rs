@@ -32,8 +32,8 @@ impl PeerIndex {
 pub struct Peer {
     pub link: LinkId,
     pub role: Role,
-    /// What a gateway's cluster imports. `None` for everything, and for members.
-    pub filter: Option<Filter>,
+    /// For a gateway whose cluster imports only some subjects: that cluster, and its filter.
+    filter: Option<(u32, Filter)>,
     pub rtt: Duration,
     /// The streams that have frames past their cursor, served in turn.
     pub ready: VecDeque<Slot>,
@@ -50,12 +50,12 @@ pub struct Peer {
     /// How often it has lately announced what it then withheld.
     pub strikes: u8,
     /// The stream that it introduced last.
-    pub last_introduced: u64,
+    pub last_introduced: Option<u64>,
     is_awake: bool,
 }
 
 impl Peer {
-    pub fn new(link: LinkId, role: Role, filter: Option<Filter>, rtt: Duration) -> Self {
+    pub fn new(link: LinkId, role: Role, filter: Option<(u32, Filter)>, rtt: Duration) -> Self {
         Self {
             link,
             role,
@@ -68,9 +68,16 @@ impl Peer {
             mail: Vec::new(),
             repair_spent: 0,
             strikes: 0,
-            last_introduced: 0,
+            last_introduced: None,
             is_awake: false,
         }
+    }
+
+    /// The filter for a stream of cluster `home`. A cluster's own streams may find their way back
+    /// to it through a gateway, and must then be whole.
+    #[inline]
+    pub fn filter(&self, home: u32) -> Option<&Filter> {
+        self.filter.as_ref().filter(|(own, _)| *own != home).map(|(_, filter)| filter)
     }
 
     pub fn resend(&mut self, cx: &mut Context, slot: Slot, seqs: Range<u64>) {

@@ -172,6 +172,11 @@ impl Broadcast {
         slot
     }
 
+    #[cfg(test)]
+    pub fn own_stream_id(&self) -> Option<u64> {
+        Some(self.streams.get(self.publisher.current?.1)?.id)
+    }
+
     /// Closes the frame that is being gathered.
     #[inline]
     pub fn flush(&mut self, cx: &mut Context) {

@@ -74,7 +74,8 @@ impl Broadcast {
         let seq = stream.next.seq;
         if !stream.window.is_hole(seq) {
             (stream.repair_at, stream.repair) = (Tick::NEVER, None);
-            return;
+            // It was filled, or it has left retention with all around it.
+            return self.mark_deliverable(slot);
         }
         let end = stream.window.hole_end(seq);
         let repair = Repair::of(stream, cx.now);

@@ -23,6 +23,14 @@ pub struct Way {
 }
 
 impl Way {
+    /// A way must save this many hops to be worth a change of parent.
+    const HOPS_WORTH_SAVING: u8 = 2;
+
+    pub fn is_better_than(self, other: Self) -> bool {
+        (self.rank(), self.hops.saturating_add(Self::HOPS_WORTH_SAVING))
+            <= (other.rank(), other.hops)
+    }
+
     pub fn rank(self) -> (u8, u16) {
         (self.crossings, self.entry)
     }

@@ -12,8 +12,6 @@ use crate::gossip::link::LinkId;
 use crate::gossip::wire::Reader;
 use crate::gossip::{Gap, Role};
 
-/// A way must save this many hops to be worth a change of parent.
-const HOPS_WORTH_SAVING: u8 = 3;
 /// Further waits granted to a parent that is behind but moving.
 const MAX_EXTENSIONS: u8 = 4;
 /// How long a stall keeps a node from going back to a way that only looks better.
@@ -63,7 +61,7 @@ impl Broadcast {
 
     /// An introduction comes with a head. Asking again for one that was just turned down would never end.
     fn ask_once(&mut self, cx: &mut Context, from: PeerIndex, id: u64) {
-        if self.peers.get(from).is_some_and(|peer| peer.last_introduced != id) {
+        if self.peers.get_mut(from).is_some_and(|peer| peer.last_introduced.take() != Some(id)) {
             self.ask(cx, from, id);
         }
     }
@@ -72,10 +70,10 @@ impl Broadcast {
     fn take_up(&mut self, cx: &mut Context, from: PeerIndex, id: u64, introduction: Introduction) {
         let Introduction { origin, home, age, silence, head } = introduction;
         let Some(peer) = self.peers.get_mut(from) else { return };
-        peer.last_introduced = id;
+        peer.last_introduced = Some(id);
         // A stream that is about to be forgotten must not pass back and forth for ever.
-        let (role, life) = (peer.role, self.memory.saturating_sub(silence));
-        if life <= cx.config.retention_time.max(self.memory / 10) || self.is_echo(role, home) {
+        let life = self.memory.saturating_sub(silence);
+        if life <= cx.config.retention_time.max(self.memory / 10) {
             return;
         }
         let may_be_forgotten =
@@ -91,7 +89,7 @@ impl Broadcast {
         );
         (stream.head, stream.learned.1, stream.forget_at) = (head, age, cx.now + life);
         stream.is_unspread = true;
-        if self.add_stream(cx, stream).is_some() && may_be_forgotten {
+        if self.add_stream(cx, stream).is_none() || may_be_forgotten {
             self.report_unknown_gap(Gap { origin: Some(origin), missed: None });
         }
     }
@@ -109,11 +107,10 @@ impl Broadcast {
     }
 
     fn handle_head(&mut self, cx: &mut Context, slot: Slot, from: PeerIndex, end: u64, way: Way) {
-        let Some((role, strikes)) = self.peers.get(from).map(|peer| (peer.role, peer.strikes))
-        else {
+        let Some(strikes) = self.peers.get(from).map(|peer| peer.strikes) else {
             return;
         };
-        if self.streams[slot].is_own || self.is_echo(role, self.streams[slot].home) {
+        if self.streams[slot].is_own {
             return;
         }
         let edge = self.streams[slot].edge(from);
@@ -121,9 +118,7 @@ impl Broadcast {
         let is_child = edge.is_eager;
         let stream = &self.streams[slot];
         let (offered, held) = (self.way_through(cx, stream, from), stream.window.end());
-        let is_better = offered.rank() < stream.way.rank()
-            || (offered.rank() == stream.way.rank()
-                && offered.hops.saturating_add(HOPS_WORTH_SAVING) <= stream.way.hops);
+        let is_better = offered.is_better_than(stream.way);
         let is_proven = cx.now >= stream.wary_until.0 && end >= stream.wary_until.1 && strikes == 0;
         match stream.parent {
             Some(parent) if parent == from => self.set_way(slot, offered),

@@ -170,6 +170,7 @@ impl Channel {
                 (protocol::ACK, _) => self.handle_ack(cx, frame.body),
                 (protocol::CONTROL, _) => self.control.receive(frame.body, inbox),
                 (protocol::PING, _) => Some(()),
+                (protocol::BLACK_HOLE, _) => Some(self.is_black_holed = true),
                 (other, _) => Some(put_frame(inbox, other, frame.body)),
             };
             cx.counters.link_drops.malformed += u64::from(outcome.is_none());
@@ -221,7 +222,10 @@ impl Channel {
             && let Some(verdict) = self.size.lost(largest_lost)
         {
             cx.counters.link.black_holes += 1;
-            self.is_black_holed |= verdict == BlackHole::Unusable;
+            if verdict == BlackHole::Unusable {
+                self.is_black_holed = true;
+                self.note(protocol::BLACK_HOLE, &[]);
+            }
         }
     }
 

@@ -32,6 +32,8 @@ pub mod protocol {
     pub const CONTINUATION: u8 = 0x07;
     /// Says over TCP that a path probe arrived over UDP.
     pub const PROBE_SEEN: u8 = 0x08;
+    /// Tells the dialler that full datagrams do not reach it, so that it moves to TCP.
+    pub const BLACK_HOLE: u8 = 0x09;
 }
 
 /// Appends a frame.

@@ -7,6 +7,7 @@ use snow::HandshakeState;
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use super::curve::Resolver;
 use super::hello::Hello;
 use super::packet::{BASE_SIZE, Prefix, is_signed, kind, sign};
 use crate::gossip::wire::{Put, Reader};
@@ -41,7 +42,7 @@ impl Credential {
         prefix: Prefix,
         is_dialler: bool,
     ) -> Option<HandshakeState> {
-        let builder = snow::Builder::new(PATTERN.parse().ok()?)
+        let builder = snow::Builder::with_resolver(PATTERN.parse().ok()?, Box::new(Resolver))
             .local_private_key(identity.secret())
             .and_then(|builder| builder.psk(0, &self.noise))
             .and_then(|builder| builder.prologue(prefix.as_bytes()))

@@ -81,3 +81,42 @@ impl Hello {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn speaking(versions: RangeInclusive<u8>) -> Hello {
+        Hello {
+            versions,
+            lanes: 8,
+            incarnation: 1,
+            window: 1 << 20,
+            address: "[::1]:7740".parse().unwrap(),
+            cluster: "default".to_owned(),
+            client_address: Some("relay.example:4222".to_owned()),
+            filter: Filter::new([b"b.>".to_vec(), b"a".to_vec()]),
+        }
+    }
+
+    #[test]
+    fn a_later_release_links_if_a_version_is_shared_and_is_otherwise_refused_by_name() {
+        let mut bytes = Vec::new();
+        speaking(1..=2).write(&mut bytes);
+        bytes.extend(b"later fields");
+        let later = Hello::read(&mut Reader(&bytes)).unwrap();
+        assert_eq!(later, speaking(1..=2));
+        assert_eq!(speaking(1..=1).mismatch(&later, Role::Member), None);
+        assert_eq!(
+            speaking(1..=1).mismatch(&speaking(2..=3), Role::Member).unwrap(),
+            "the peer speaks versions 2 to 3, and this node speaks versions 1 to 1"
+        );
+    }
+
+    #[test]
+    fn a_name_that_could_break_a_line_is_unreadable() {
+        let mut bytes = Vec::new();
+        Hello { cluster: "a\r\nb".to_owned(), ..speaking(1..=1) }.write(&mut bytes);
+        assert_eq!(Hello::read(&mut Reader(&bytes)), None);
+    }
+}

@@ -8,6 +8,7 @@ mod channel;
 mod check;
 mod congestion;
 mod control;
+mod curve;
 mod dial;
 pub(crate) mod frame;
 mod handshake;
@@ -37,7 +38,8 @@ pub(crate) use self::control::MAX_CONTROL;
 use self::dial::Dial;
 pub(crate) use self::dial::Failure;
 use self::handshake::{Credential, Session};
-use self::hello::{Hello, VERSIONS};
+use self::hello::Hello;
+pub(crate) use self::hello::VERSIONS;
 pub(crate) use self::input::Sender;
 pub(crate) use self::open::Link;
 use self::path::Path;
@@ -126,7 +128,7 @@ impl Links {
             text.len() <= MAX_CLIENT_ADDRESS && text.bytes().all(|b| b.is_ascii_graphic())
         };
         let hello = Hello {
-            versions: VERSIONS,
+            versions: profile.versions.clone(),
             lanes: config.lanes,
             incarnation: cx.rng.random(),
             // The kernel charges a datagram about twice its size.
@@ -374,13 +376,20 @@ impl Links {
         cx.counters.link.control_bytes += bytes;
     }
 
-    /// A timer that moves later is left to fire early, which costs less than moving it.
+    /// Entries that no longer match their slot are dropped as they reach the top.
     #[inline]
     fn set_timer(&mut self, id: LinkId, at: Tick) {
-        let slot = &mut self.slots[id.index()];
-        if at < slot.timer {
-            slot.timer = at;
+        if std::mem::replace(&mut self.slots[id.index()].timer, at) != at && at != Tick::NEVER {
             self.timers.push(Reverse((at, id)));
+        }
+        let is_live = |slots: &[Slot], Reverse((at, id)): &Reverse<(Tick, LinkId)>| {
+            slots[id.index()].timer == *at
+        };
+        while self.timers.peek().is_some_and(|timer| !is_live(&self.slots, timer)) {
+            self.timers.pop();
+        }
+        if self.timers.len() >= 4 * self.slots.len() + 32 {
+            self.timers.retain(|timer| is_live(&self.slots, timer));
         }
     }
 

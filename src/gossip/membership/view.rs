@@ -157,7 +157,12 @@ impl Membership {
         referral: Option<Contact>,
     ) {
         let was_neighbor = self.neighbor(link).is_some();
-        self.close(net, link, reason);
+        // A peer that gave this node up has just shown that it is alive itself.
+        self.close(
+            net,
+            link,
+            if reason == DownReason::Failed { DownReason::Evicted } else { reason },
+        );
         if let Some(referral) =
             referral.filter(|referral| was_neighbor && self.is_stranger(net, referral))
         {
