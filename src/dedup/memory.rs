@@ -49,16 +49,3 @@ impl Drop for Rows {
         let _ = unsafe { munmap(self.0.cast(), bytes) };
     }
 }
-
-/// Asks the processor to fetch the cache line that holds `word`.
-#[inline]
-pub(super) fn prefetch(word: &AtomicU64) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch changes nothing, and SSE is part of every x86-64 processor.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(word.as_ptr().cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    std::hint::black_box(word.load(std::sync::atomic::Ordering::Relaxed));
-}

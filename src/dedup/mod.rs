@@ -85,7 +85,7 @@ impl Table {
             row: ((u128::from(hash(&self.row_hasher)) * rows) >> 64) as usize,
             fingerprint: hash(&self.fingerprint_hasher) & !EPOCH_MASK,
         };
-        self.row(key).0.iter().step_by(WAYS / 2).for_each(memory::prefetch);
+        crate::io::prefetch(self.row(key), 2);
         key
     }
 

@@ -170,9 +170,14 @@ impl Lane {
 
     fn handle_packet(&mut self, from: Route, packet: &mut [u8]) {
         self.inbox.clear();
-        let on_gossip =
-            |cx: &mut Context, sender, frame: &[u8]| self.broadcast.handle_frame(cx, sender, frame);
-        let link = self.links.handle_packet(&mut self.cx, from, packet, &mut self.inbox, on_gossip);
+
+        let link = self.links.handle_packet(
+            &mut self.cx,
+            from,
+            packet,
+            &mut self.inbox,
+            &mut self.broadcast,
+        );
         self.handle_link_events();
         if let Some(link) = link {
             self.membership.heard(self.cx.now, link);

@@ -32,7 +32,7 @@ pub struct Outcome {
     pub latency: Latency,
     /// What the source sent, and in how many turns.
     packets: u64,
-    bytes: u64,
+    pub bytes: u64,
     turns: u64,
 }
 

@@ -21,8 +21,9 @@ use super::wire::{self, Wire};
 use crate::gossip::{BearerPolicy, ClusterKey, Config, Mode};
 use crate::settings::{Size, Value};
 
-/// Long enough at full speed for retention to wrap, so that its pages have all been touched.
-const WARM_UP: Duration = Duration::from_secs(1);
+/// At full speed, warming up goes on until retention has wrapped: a relay pays for its pages once.
+const WARM_UP_STEP: Duration = Duration::from_millis(500);
+const MAX_WARM_UP_STEPS: usize = 10;
 const MAX_FLOOR_TIME: Duration = Duration::from_secs(3);
 
 /// The arguments of `bruit bench relay`.
@@ -152,7 +153,15 @@ pub(super) fn run(args: &Args) -> Result<()> {
         Peers::join(&config, &key, wire.load_ip, relay.address("listen")?, args.shards, args.loss)
             .with_context(|| format!("the relay's log:\n{}", relay.log()))?;
     let mut load = Load::new(peers, args);
-    load.run("warming up", WARM_UP.min(args.common.duration), args.common.rate)?;
+    let mut unwritten = config.retention_bytes.0 as u64;
+    for _ in 0..MAX_WARM_UP_STEPS {
+        let step =
+            load.run("warming up", WARM_UP_STEP.min(args.common.duration), args.common.rate)?;
+        unwritten = unwritten.saturating_sub(step.bytes);
+        if unwritten == 0 || args.common.rate.is_some() {
+            break;
+        }
+    }
     let cpu_before = relay.process.cpu_time()?;
     let outcome = load.run("measuring", args.common.duration, args.common.rate)?;
     let cpu = (relay.process.cpu_time()? - cpu_before).as_nanos() as f64 / outcome.accepted as f64;

@@ -1,11 +1,10 @@
 //! Delivery: a tree's messages in order with its gaps, a flood's as they come. It reads from
 //! retention like a link, so subscribers that pause cost no memory and lose nothing that is still held.
 
-use super::Broadcast;
 use super::frame::{Frame, assemble};
 use super::retention::Held;
-use super::stream::Slot;
-use super::throttle::{self, Lag};
+use super::stream::{LOOK_AHEAD, Slot};
+use super::{Broadcast, throttle};
 use crate::gossip::context::Context;
 use crate::gossip::{Delivery, Gap, Run};
 
@@ -86,6 +85,7 @@ impl Broadcast {
         while self.gaps.is_empty()
             && let Some((slot, seq)) = self.deliverable.pop_front()
         {
+            self.streams.look_ahead(self.deliverable.get(LOOK_AHEAD).map(|next| next.0));
             let outcome = match self.streams.get(slot) {
                 Some(stream) if stream.is_flood => self.deliver_flood(cx, slot, seq, &mut take),
                 Some(stream) if stream.is_deliverable => self.deliver_tree(cx, slot, &mut take),
@@ -212,9 +212,8 @@ impl Broadcast {
     #[inline]
     fn watch_subscribers(&mut self, cx: &mut Context, slot: Slot, position: u64) {
         let stream = &mut self.streams[slot];
-        if !self.is_delivery_behind {
-            stream.delivery_lag = Lag::default();
-        } else if let Some(held) = self.retention.get(position)
+        if self.is_delivery_behind
+            && let Some(held) = self.retention.get(position)
             && let Some(is_worsening) = stream.delivery_lag.observe(cx, &self.retention, &held)
         {
             throttle::hint(cx, stream, &mut self.peers, &mut self.throttle, is_worsening);

@@ -4,7 +4,7 @@
 use super::frame::{Frame, Head};
 use super::peers::PeerIndex;
 use super::retention::Held;
-use super::stream::Slot;
+use super::stream::{LOOK_AHEAD, Slot};
 use super::tree::mix;
 use super::{Broadcast, throttle};
 use crate::gossip::Role;
@@ -36,6 +36,7 @@ impl Source for Outlet<'_> {
             if let Some((slot, seqs)) = peer.resends.pop_front() {
                 self.broadcast.resend(cx, self.index, slot, seqs, packet);
             } else if let Some(slot) = peer.ready.pop_front() {
+                self.broadcast.streams.look_ahead(peer.ready.get(LOOK_AHEAD).copied());
                 self.broadcast.send_next(cx, self.index, slot, packet);
             } else {
                 return;

@@ -10,7 +10,7 @@ use super::Broadcast;
 use super::frame::{FLOOD, Frame, HEAD_LEN, Head, MAX_BODY, MAX_PIECE, PIECE, Piece};
 use super::peers::PeerIndex;
 use super::signal::Mark;
-use super::stream::{Slot, Stream};
+use super::stream::{LOOK_AHEAD, Slot, Stream};
 use crate::gossip::context::Context;
 use crate::gossip::link::frame::MAX_FRAME;
 use crate::gossip::link::{Link, LinkId};
@@ -132,6 +132,9 @@ impl Broadcast {
 
     fn open_frame(&mut self, cx: &mut Context, origin: usize) {
         let slot = self.own_stream(cx, origin);
+        self.streams.look_ahead(
+            self.publisher.streams.get(origin + LOOK_AHEAD).and_then(|next| Some((*next)?.0)),
+        );
         let stream = &self.streams[slot];
         let head = Head {
             stream: stream.id.into(),

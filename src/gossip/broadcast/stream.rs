@@ -17,6 +17,9 @@ use crate::time::Tick;
 /// A stream's place in the table.
 pub type Slot = u32;
 
+/// How far down a queue of streams to fetch ahead.
+pub const LOOK_AHEAD: usize = 6;
+
 /// Where one stream stands with one peer.
 #[derive(Clone, Copy, Default)]
 pub struct Edge {
@@ -44,17 +47,17 @@ pub struct Awaited {
     pub until: Tick,
 }
 
+/// The fields that every frame touches come first, in as few cache lines as they fit.
+#[repr(C, align(64))]
 pub struct Stream {
-    pub id: u64,
     pub window: Window,
-    /// By peer. It is extended when a peer first matters.
-    pub edges: SmallVec<[Edge; 5]>,
     /// The latest start of a message that is known to exist.
     pub head: Mark,
     /// The next frame and message to deliver. A flood does not use it.
     pub next: Mark,
     pub forget_at: Tick,
     pub origin: NodeId,
+    pub home: u32,
     /// The peer that sends this stream eagerly. For a flood, the last that brought something new.
     pub parent: Option<PeerIndex>,
     pub way: Way,
@@ -69,7 +72,10 @@ pub struct Stream {
     pub is_unspread: bool,
     /// Whether the parent was changed after a stall, so the next frame is news to the neighbours.
     pub is_healing: bool,
-    pub home: u32,
+    /// By peer. It is extended when a peer first matters.
+    pub edges: SmallVec<[Edge; 5]>,
+
+    pub id: u64,
     /// When this node learned of the stream, and how old it was then.
     pub learned: (Tick, Duration),
     pub awaited: Option<Awaited>,
@@ -144,6 +150,19 @@ pub struct Streams {
 impl Streams {
     pub fn len(&self) -> usize {
         self.by_id.len()
+    }
+
+    #[inline]
+    pub fn outgrows_cache(&self) -> bool {
+        self.slots.len() > 256
+    }
+
+    /// Fetches a stream whose turn is coming.
+    #[inline]
+    pub fn look_ahead(&self, slot: Option<Slot>) {
+        if let Some(stream) = slot.and_then(|slot| self.slots.get(slot as usize)) {
+            crate::io::prefetch(stream, std::mem::offset_of!(Stream, id).div_ceil(64));
+        }
     }
 
     /// One more than the highest slot in use.

@@ -17,6 +17,8 @@ const STRAGGLING_LAGS: u32 = 40;
 /// The same two limits in 256ths of retention, which at high rates runs out first.
 const LAGGING_WEAR: u64 = 16;
 const STRAGGLING_WEAR: u64 = 160;
+/// A frame that leaves within this time needs no closer look.
+const NO_LAG_NANOS: u64 = 1_000_000;
 const CUT: f64 = 0.85;
 /// The growth of the limit in each interval without a hint.
 const RECOVERY: f64 = 1.02;
@@ -47,7 +49,7 @@ impl Lag {
         retention: &Retention,
         held: &Held<'_>,
     ) -> Option<bool> {
-        if held.arrived_at == cx.now {
+        if cx.now.as_nanos() < held.arrived_at.as_nanos() + NO_LAG_NANOS {
             *self = Self::default();
             return None;
         }

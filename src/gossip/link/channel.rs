@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use zerocopy::FromBytes;
 
+use super::LinkId;
 use super::congestion::{Bandwidth, Congestion};
 use super::control::Control;
 use super::frame::{
@@ -15,6 +16,7 @@ use super::received::{Ack, MAX_ACK_DELAY, Received};
 use super::recovery::{Recovery, Sent};
 use super::route::Sink;
 use super::size::{BlackHole, PacketSize};
+use crate::gossip::Role;
 use crate::gossip::context::Context;
 use crate::time::Tick;
 
@@ -25,7 +27,25 @@ pub trait Source {
     fn fill(&mut self, cx: &mut Context, packet: &mut Writer<'_>);
 }
 
-/// The source of a link that carries no gossip.
+/// The link that a gossip frame came by.
+#[derive(Clone, Copy)]
+pub struct Sender {
+    pub link: LinkId,
+    pub role: Role,
+}
+
+/// Takes the gossip frames that a link receives.
+pub trait Inlet {
+    /// Shows the frames of a packet before any is taken.
+    fn preview(&self, _frames: &[u8]) {}
+    fn take(&mut self, cx: &mut Context, sender: Sender, frame: &[u8]);
+}
+
+/// Stands at both ends of a link that carries no gossip.
+impl Inlet for () {
+    fn take(&mut self, _: &mut Context, _: Sender, _: &[u8]) {}
+}
+
 impl Source for () {
     fn has_frames(&self) -> bool {
         false
@@ -121,7 +141,7 @@ impl Channel {
         self.control.is_idle() && self.received.ack_due() == Tick::NEVER
     }
 
-    /// Opens a packet. Gossip frames go to `on_gossip` in place, and the other frames for the
+    /// Opens a packet. Gossip frames go to `inlet` in place, and the other frames for the
     /// layers above are appended to `inbox`. Returns whether it is the newest, if it is authentic.
     #[inline]
     pub fn receive(
@@ -129,7 +149,8 @@ impl Channel {
         cx: &mut Context,
         packet: &mut [u8],
         inbox: &mut Vec<u8>,
-        mut on_gossip: impl FnMut(&mut Context, &[u8]),
+        sender: Sender,
+        inlet: &mut impl Inlet,
     ) -> Option<bool> {
         let len = packet.len() as u64;
         let drops = &mut cx.counters.link_drops;
@@ -138,7 +159,7 @@ impl Channel {
             return None;
         };
         let number = header.number();
-        if !self.received.is_fresh(number) {
+        if !self.received.is_fresh(number) || self.splicer.is_too_late(number) {
             drops.replayed += 1;
             return None;
         }
@@ -151,6 +172,7 @@ impl Channel {
         cx.counters.link.received_bytes += len;
         self.traffic.received_bytes += len;
 
+        inlet.preview(plain);
         let mut wants_ack = false;
         for frame in frames(plain) {
             wants_ack |= !matches!(
@@ -158,14 +180,16 @@ impl Channel {
                 protocol::ACK | protocol::MEMBERSHIP | protocol::PROBE_SEEN
             );
             let mut splice = |cut_in, is_start| {
-                self.splicer.join(cut_in, is_start, frame.body).map(|whole| on_gossip(cx, whole))
+                self.splicer
+                    .join(cut_in, is_start, frame.body)
+                    .map(|whole| inlet.take(cx, sender, whole))
             };
             let outcome = match (frame.protocol, frame.is_cut) {
                 (protocol::GOSSIP, true) => splice(number, true).or(Some(())),
                 (protocol::CONTINUATION, false) => {
                     splice(number.wrapping_sub(1), false).or(Some(()))
                 }
-                (protocol::GOSSIP, false) => Some(on_gossip(cx, frame.body)),
+                (protocol::GOSSIP, false) => Some(inlet.take(cx, sender, frame.body)),
                 (_, true) => None,
                 (protocol::ACK, _) => self.handle_ack(cx, frame.body),
                 (protocol::CONTROL, _) => self.control.receive(frame.body, inbox),

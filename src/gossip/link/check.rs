@@ -77,10 +77,8 @@ impl PathCheck {
 
     fn handle_packet(&mut self, from: Route, packet: &mut [u8]) {
         let mut inbox = Vec::new();
-        let is_sealed = self
-            .links
-            .handle_packet(&mut self.cx, from, packet, &mut inbox, |_, _, _| {})
-            .is_some();
+        let is_sealed =
+            self.links.handle_packet(&mut self.cx, from, packet, &mut inbox, &mut ()).is_some();
         let is_udp = is_sealed && matches!(from, Route::Udp(..));
         self.report.udp_in |= is_udp;
         self.report.udp_out |=

@@ -4,23 +4,17 @@ use std::net::SocketAddr;
 
 use zerocopy::FromBytes;
 
+use super::channel::{Inlet, Sender};
 use super::frame::protocol;
 use super::packet::{Prefix, kind};
 use super::route::{self, Route};
 use super::{LinkId, Links, State};
+use crate::gossip::StreamKey;
 use crate::gossip::context::Context;
-use crate::gossip::{Role, StreamKey};
-
-/// The link that a gossip frame came by.
-#[derive(Clone, Copy)]
-pub struct Sender {
-    pub link: LinkId,
-    pub role: Role,
-}
 
 impl Links {
     /// Takes one packet. If it is a sealed one for a link that is up, returns that link, with its
-    /// gossip frames given to `on_gossip` and its other frames appended to `inbox`.
+    /// gossip frames given to `inlet` and its other frames appended to `inbox`.
     #[inline]
     pub fn handle_packet(
         &mut self,
@@ -28,7 +22,7 @@ impl Links {
         from: Route,
         packet: &mut [u8],
         inbox: &mut Vec<u8>,
-        on_gossip: impl FnMut(&mut Context, Sender, &[u8]),
+        inlet: &mut impl Inlet,
     ) -> Option<LinkId> {
         let Ok((prefix, _)) = Prefix::read_from_prefix(packet) else {
             cx.counters.link_drops.malformed += 1;
@@ -37,7 +31,7 @@ impl Links {
         let id = self.by_token(prefix.token.get());
         match (prefix.kind, id) {
             (kind::SEALED | kind::SEALED_URGENT, Some(id)) => {
-                return self.handle_sealed(cx, id, from, packet, inbox, on_gossip);
+                return self.handle_sealed(cx, id, from, packet, inbox, inlet);
             }
             (kind::INITIATION, _) => {
                 // Hanging up tells a dialler with the wrong key that somebody is here.
@@ -63,7 +57,7 @@ impl Links {
         from: Route,
         packet: &mut [u8],
         inbox: &mut Vec<u8>,
-        mut on_gossip: impl FnMut(&mut Context, Sender, &[u8]),
+        inlet: &mut impl Inlet,
     ) -> Option<LinkId> {
         let state = &mut self.slots[id.index()].state;
         let is_open = matches!(state, State::Open(_));
@@ -72,11 +66,7 @@ impl Links {
             return None;
         };
         let sender = Sender { link: id, role: link.peer.role };
-        let is_newest = link.channel.receive(cx, packet, inbox, |cx, frame| {
-            if is_open {
-                on_gossip(cx, sender, frame);
-            }
-        })?;
+        let is_newest = link.channel.receive(cx, packet, inbox, sender, inlet)?;
         if is_newest {
             link.path.follow(from, id, &mut self.routes);
         }

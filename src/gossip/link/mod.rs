@@ -31,7 +31,7 @@ use rand::RngExt;
 
 use self::accept::Acceptor;
 use self::channel::Channel;
-pub(crate) use self::channel::Source;
+pub(crate) use self::channel::{Inlet, Sender, Source};
 pub use self::check::{PathCheck, PathReport};
 use self::congestion::Bandwidth;
 pub(crate) use self::control::MAX_CONTROL;
@@ -40,7 +40,6 @@ pub(crate) use self::dial::Failure;
 use self::handshake::{Credential, Session};
 use self::hello::Hello;
 pub(crate) use self::hello::VERSIONS;
-pub(crate) use self::input::Sender;
 pub(crate) use self::open::Link;
 use self::path::Path;
 pub(crate) use self::route::Route;
