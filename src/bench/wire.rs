@@ -10,7 +10,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 
 use super::options::Common;
 
-const INTERFACE: &str = "eth0";
+pub(super) const INTERFACE: &str = "eth0";
 /// From the block set aside for benchmarks. The whole /16 of the load is its own.
 const NODE_IP: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 const LOAD_IP: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 1);

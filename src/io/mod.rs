@@ -29,6 +29,7 @@ mod uring;
 mod waker;
 mod xdp;
 
+pub(crate) use self::xdp::RawPort;
 pub use self::xdp::{Interface, XdpDescription};
 pub use config::{Backend, Config};
 pub use driver::{Description, Driver, Event, Setup, prepare};

@@ -195,13 +195,11 @@ fn a_failed_segmented_send_is_repeated_singly_and_segmentation_stops(rig: Rig) {
     for round in 0..3 {
         if round == 1 {
             // The kernel refuses to segment for a socket that sends no checksums.
-            let (fd, on) = (same_socket.as_raw_fd(), (&raw const ON).cast());
-            static ON: libc::c_int = 1;
-            // SAFETY: the option's value is the four bytes of `ON`.
-            assert_eq!(
-                unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_NO_CHECK, on, 4) },
-                0
-            );
+            let (fd, on) = (same_socket.as_raw_fd(), std::ptr::from_ref(&1i32).cast());
+            // SAFETY: the option's value is the four bytes of a constant.
+            let status =
+                unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_NO_CHECK, on, 4) };
+            assert_eq!(status, 0);
         }
         shard.send(to, &train);
         assert_eq!(train.iter().map(|_| receive(&peer).0).collect::<Vec<_>>(), train);

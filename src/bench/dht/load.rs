@@ -1,9 +1,11 @@
 //! Queries from many addresses through one socket, with every answer checked.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::io::IoSlice;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd};
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -17,6 +19,7 @@ use crate::bench::schedule::{Latency, Schedule, now};
 use crate::dht::Id;
 use crate::dht::krpc::{Kind, MAX_DATAGRAM, Message};
 use crate::dht::query::{MAX_TOKEN_LEN, Query, Sender};
+use crate::io::RawPort;
 use crate::time::Tick;
 
 /// With no rate, this many queries are kept in flight. A default socket buffer holds them all.
@@ -84,6 +87,8 @@ struct Totals {
 
 pub struct Load {
     socket: UdpSocket,
+    /// Used in place of the socket. The loads of one run share it, and take turns.
+    pub bypass: Option<Rc<RefCell<RawPort>>>,
     target: SocketAddr,
     sources: Vec<Source>,
     method: Method,
@@ -122,6 +127,7 @@ impl Load {
         let (due, totals) = (vec![Tick::NEVER; REMEMBERED], Totals::default());
         Ok(Self {
             socket,
+            bypass: None,
             target,
             sources,
             method,
@@ -196,8 +202,11 @@ impl Load {
     }
 
     fn wait(&self, longest: Duration) -> Result<()> {
+        let mut bypass = self.bypass.as_ref().map(|bypass| bypass.borrow_mut());
+        bypass.iter_mut().for_each(|bypass| bypass.flush());
         if longest >= SHORTEST_SLEEP {
-            let readable = PollFd::new(self.socket.as_fd(), PollFlags::POLLIN);
+            let fd = bypass.as_ref().map_or(self.socket.as_fd(), |bypass| bypass.as_fd());
+            let readable = PollFd::new(fd, PollFlags::POLLIN);
             ppoll(&mut [readable], Some(longest.min(SILENCE).into()), None)?;
         }
         Ok(())
@@ -265,9 +274,18 @@ impl Load {
             },
         };
         let mut buffer = [0; MAX_DATAGRAM];
-        let datagram =
-            IoSlice::new(encode(query, source.id, self.read_only, self.next, &mut buffer));
-        let from = source.ip.map(|ip| {
+        let datagram = encode(query, source.id, self.read_only, self.next, &mut buffer);
+        match self.bypass.as_ref().zip(source.ip) {
+            Some((bypass, ip)) => bypass.borrow_mut().send(ip.into(), self.target, datagram),
+            None => self.send_from(source.ip, datagram)?,
+        }
+        self.due[self.next as usize % REMEMBERED] = due;
+        self.next = self.next.wrapping_add(1);
+        Ok(())
+    }
+
+    fn send_from(&self, ip: Option<Ipv4Addr>, datagram: &[u8]) -> Result<()> {
+        let from = ip.map(|ip| {
             let ip = libc::in_addr { s_addr: ip.to_bits().to_be() };
             libc::in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: ip, ipi_addr: ip }
         });
@@ -275,7 +293,7 @@ impl Load {
         let to = SockaddrStorage::from(self.target);
         match sendmsg(
             self.socket.as_raw_fd(),
-            &[datagram],
+            &[IoSlice::new(datagram)],
             control.as_slice(),
             MsgFlags::empty(),
             Some(&to),
@@ -286,36 +304,46 @@ impl Load {
                 return Err(error).with_context(|| format!("cannot send to {}", self.target));
             }
         }
-        self.due[self.next as usize % REMEMBERED] = due;
-        self.next = self.next.wrapping_add(1);
         Ok(())
     }
 
     /// Takes some of the answers that are waiting, and says whether there were any.
     fn receive(&mut self) -> bool {
         let (mut buffer, before) = ([0; MAX_DATAGRAM], self.answered());
-        for _ in 0..2 * BURST {
-            let Ok(len) = self.socket.recv(&mut buffer) else { break };
-            let Ok(answer) = Message::parse(&buffer[..len]) else { continue };
-            let Ok(number) = answer.transaction.try_into().map(u32::from_be_bytes) else {
-                continue;
-            };
-            let age = self.next.wrapping_sub(number);
-            if answer.kind == Kind::Query || !(1..=REMEMBERED as u32).contains(&age) {
-                continue;
+        if let Some(bypass) = self.bypass.clone() {
+            bypass.borrow_mut().receive(|from, datagram| {
+                if from == self.target {
+                    self.take(datagram);
+                }
+            });
+        } else {
+            for _ in 0..2 * BURST {
+                let Ok(len) = self.socket.recv(&mut buffer) else { break };
+                self.take(&buffer[..len]);
             }
-            let due = std::mem::replace(&mut self.due[number as usize % REMEMBERED], Tick::NEVER);
-            if due == Tick::NEVER {
-                self.totals.duplicates += 1;
-                continue;
-            }
-            if age <= self.in_flight() {
-                self.settled = number.wrapping_add(1);
-            }
-            self.totals.latency.record(due, now());
-            self.count(number, &answer);
         }
         self.answered() > before
+    }
+
+    fn take(&mut self, datagram: &[u8]) {
+        let Ok(answer) = Message::parse(datagram) else { return };
+        let Ok(number) = answer.transaction.try_into().map(u32::from_be_bytes) else {
+            return;
+        };
+        let age = self.next.wrapping_sub(number);
+        if answer.kind == Kind::Query || !(1..=REMEMBERED as u32).contains(&age) {
+            return;
+        }
+        let due = std::mem::replace(&mut self.due[number as usize % REMEMBERED], Tick::NEVER);
+        if due == Tick::NEVER {
+            self.totals.duplicates += 1;
+            return;
+        }
+        if age <= self.in_flight() {
+            self.settled = number.wrapping_add(1);
+        }
+        self.totals.latency.record(due, now());
+        self.count(number, &answer);
     }
 
     fn count(&mut self, number: u32, answer: &Message<'_>) {

@@ -4,9 +4,11 @@ mod contacts;
 mod floor;
 mod load;
 
+use std::cell::RefCell;
 use std::io::{BufRead, BufReader};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::process::{Command, Stdio};
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,12 +18,15 @@ use super::process::{Process, Relay, allowed_cpus, pin, tethered};
 use super::progress::Progress;
 use super::report::Report;
 use super::wire::{self, Wire};
+use crate::io::RawPort;
 use contacts::Contacts;
 pub(super) use floor::Floor;
 use load::{Load, Method};
 
 /// The nodes take turns of about this length, so that a busy host slows them all alike.
 const TURN: Duration = Duration::from_millis(250);
+/// The port of a load on AF_XDP, which has a network namespace to itself.
+const LOAD_PORT: u16 = 6881;
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
@@ -29,6 +34,10 @@ pub(super) struct Args {
     common: Common,
     #[command(flatten)]
     wire: wire::Options,
+    /// Send the load through AF_XDP. It can then saturate any node, and the node's core, which on a
+    /// veth pair also does the load's receiving, has little of that to do
+    #[arg(long, requires = "veth")]
+    xdp_load: bool,
     /// What to ask, each time about a new id
     #[arg(long, value_enum, default_value_t = Method::FindNode, ignore_case = true)]
     method: Method,
@@ -139,8 +148,15 @@ fn measure_own(args: &Args) -> Result<Report> {
     drop(progress);
 
     nodes.insert(1, floor_address);
+    let ips = sources(wire.load_ip, args.sources);
+    let bypass = args.xdp_load.then(|| {
+        let ips: Vec<IpAddr> = ips.iter().copied().map(IpAddr::from).collect();
+        RawPort::open(wire::INTERFACE, &ips, LOAD_PORT, wire.node_ip).map(RefCell::new).map(Rc::new)
+    });
+    let bypass = bypass.transpose()?;
     let subject = |(process, node)| {
-        let load = Load::new(node, sources(wire.load_ip, args.sources), args.method, false)?;
+        let mut load = Load::new(node, ips.clone(), args.method, false)?;
+        load.bypass.clone_from(&bypass);
         Ok(Subject { process, load, cpu: Duration::ZERO })
     };
     let processes = [&relay.process, &floor].into_iter().chain(&rival);

@@ -351,9 +351,9 @@ impl Engine for Uring {
         self.retire_streams(core, bytes)?;
         self.rearm(core, bytes)?;
         // Making room takes in completions, which may have left more to do.
-        let busy = !(self.arrivals.is_empty() && self.reads.is_empty() && self.starved.is_empty())
-            || !(self.unarmed_sockets.is_empty() && self.unarmed_bells.is_empty())
-            || core.streams.needs_tending();
+        let all_armed = self.unarmed_sockets.is_empty() && self.unarmed_bells.is_empty();
+        let no_input = self.arrivals.is_empty() && self.reads.is_empty() && self.starved.is_empty();
+        let busy = !(all_armed && no_input) || core.streams.needs_tending();
         let timeout = core.sleep_time(timeout, busy);
         self.submit(core, bytes, timeout)?;
         self.sends.clear();

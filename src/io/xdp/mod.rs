@@ -11,6 +11,7 @@ mod handover;
 mod interface;
 mod netlink;
 mod queue;
+mod raw_port;
 mod ring;
 mod routes;
 
@@ -28,6 +29,7 @@ use self::frame::{Flaw, LINK_HEADER_BYTES, Path};
 use self::handover::{Handover, Target};
 pub use self::interface::Interface;
 use self::queue::Queue;
+pub(crate) use self::raw_port::RawPort;
 use self::routes::{Neighbour, Tables};
 use super::address::canonical;
 use super::control::Control;

@@ -221,7 +221,7 @@ impl Tables {
         Some((route, self.neighbours.get(&(route.link, bits(route.gateway.unwrap_or(to))))?))
     }
 
-    fn refresh(&mut self, interface: u32, routes_too: bool) -> io::Result<()> {
+    pub fn refresh(&mut self, interface: u32, routes_too: bool) -> io::Result<()> {
         self.version += 1;
         if routes_too {
             self.routes = Routes::read(&netlink::links_over(interface)?)?.into();
