@@ -22,7 +22,7 @@ use crate::settings::settings;
 pub(crate) use fetch::fetch_status;
 pub(crate) use http::Server;
 pub use status::{KeyUse, ShardStatus, Status};
-pub(crate) use status::{Neighbor, Snapshot};
+pub(crate) use status::{Neighbor, Snapshot, resident_bytes};
 
 pub(crate) const DEFAULT_ADDRESS: SocketAddr =
     SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 7741);

@@ -157,7 +157,7 @@ impl Snapshot {
     }
 }
 
-fn resident_bytes() -> Option<usize> {
+pub(crate) fn resident_bytes() -> Option<usize> {
     let text = std::fs::read_to_string("/proc/self/status").ok()?;
     let line = text.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
     Some(line.trim_end_matches("kB").trim().parse::<usize>().ok()? << 10)

@@ -6,6 +6,7 @@ mod config;
 mod dht;
 mod doctor;
 mod exit;
+mod huge_pages;
 mod keygen;
 mod logs;
 mod publish;

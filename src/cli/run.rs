@@ -6,21 +6,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use crossbeam::channel::{self, Receiver};
-use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tracing::field::display;
 
 use super::config::{Config, Origins, Sources};
+use super::huge_pages;
 use super::logs::Logs;
 use crate::admin::{self, Admin, SHARD_PATIENCE, control};
 use crate::node::{self, Node};
 use crate::settings::{Settings, Size};
 
-/// How often the main thread looks at the node: while it joins, and from then on.
-const JOINING_TICK: Duration = Duration::from_millis(20);
-const TICK: Duration = Duration::from_secs(1);
+/// How often the main thread looks at the node.
+const TICK: Duration = Duration::from_millis(100);
 /// How long after the drain's deadline the shards have to stop.
 const STOP_GRACE: Duration = Duration::from_secs(2);
 
@@ -33,15 +32,13 @@ struct Process {
 }
 
 pub fn run(sources: Sources) -> anyhow::Result<()> {
-    // The allocator asks for huge pages, on which each sparsely used table is resident 2 MiB at a
-    // time: 50 MiB for eight idle shards, against 5. A refusal costs only that memory.
-    let _ = prctl::set_thp_disable(true);
+    let huge_pages = huge_pages::Withheld::new();
     let (config, origins) = sources.load()?;
     // From here on a signal waits its turn: one that comes during start-up still ends in a drain.
     let signals = catch_signals().context("cannot catch signals")?;
     let logs = Logs::install(&config.logs)?;
     let outcome = Process::start(sources, config, &origins, logs.clone()).and_then(|process| {
-        let outcome = process.supervise(&signals);
+        let outcome = process.supervise(&signals, huge_pages);
         process.stop();
         outcome
     });
@@ -157,10 +154,14 @@ impl Process {
     }
 
     /// Returns when the process is to stop.
-    fn supervise(&self, signals: &Receiver<i32>) -> anyhow::Result<()> {
+    fn supervise(
+        &self,
+        signals: &Receiver<i32>,
+        mut huge_pages: Option<huge_pages::Withheld>,
+    ) -> anyhow::Result<()> {
         let node = &self.admin.node;
         let watchdog = sd_notify::watchdog_enabled();
-        let tick = watchdog.map_or(TICK, |timeout| TICK.min(timeout / 4));
+        let mut petted = Instant::now();
         // A restart that returns once the node has joined makes a rolling restart safe. But the
         // first node of a cluster has nobody to join, and must not be killed for it.
         let mut joining_until = Some(Instant::now() + self.config.node.gossip.join_wait);
@@ -168,13 +169,15 @@ impl Process {
             if joining_until.take_if(|until| node.is_ready() || Instant::now() > *until).is_some() {
                 notify(&[NotifyState::Ready]);
             }
-            match signals.recv_timeout(joining_until.map_or(tick, |_| JOINING_TICK)) {
+            huge_pages.take_if(|withheld| withheld.is_outgrown());
+            match signals.recv_timeout(TICK) {
                 Ok(SIGHUP) => self.reload(),
                 Ok(_) => return Ok(()),
                 Err(_) if !node.is_running() => bail!("a shard has failed"),
                 Err(_) => {}
             }
-            if watchdog.is_some() && joining_until.is_none() {
+            if joining_until.is_none() && watchdog.is_some_and(|it| petted.elapsed() > it / 4) {
+                petted = Instant::now();
                 match node.report(SHARD_PATIENCE) {
                     Ok(_) => notify(&[NotifyState::Watchdog]),
                     Err(error) => tracing::error!(%error, "not petting the watchdog"),

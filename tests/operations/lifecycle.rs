@@ -150,3 +150,23 @@ fn a_node_outlives_the_reader_of_its_log() {
     assert!(crate::support::wait_for("the exit", || process.exit_status()).success());
     assert!(!control.exists());
 }
+
+#[test]
+fn an_idle_node_of_eight_shards_is_small_and_a_busy_one_may_use_huge_pages() {
+    let node = Node::start(&["--shards=8"]);
+    let field = |process: &str, name: &str| -> usize {
+        let text = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+        let value = text.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+        value.trim_end_matches("kB").trim().parse().unwrap()
+    };
+    let pid = node.process().pid().to_string();
+    // Code is left out, since there is far more of it in a build for tests.
+    let kib = field(&pid, "RssAnon:");
+    assert!(kib < 20 << 10, "{kib} KiB");
+
+    let peer = node.join(&["--shards=1"]);
+    peer.wait_ready();
+    let mut client = node.client();
+    (0..640).for_each(|_| client.publish("bulk", [0; 60_000]));
+    wait_until("huge pages", || field(&pid, "THP_enabled:") == field("self", "THP_enabled:"));
+}

@@ -9,6 +9,7 @@ mod config;
 mod doctor;
 mod lifecycle;
 mod monitoring;
+mod releases;
 mod reload;
 
 use std::path::Path;

@@ -72,6 +72,9 @@ pub(super) fn apply(
 
 /// The usual slip is `retention_time = 30s`, which the parser takes for a malformed number.
 fn syntax_fault(message: &str, line: &str) -> String {
+    if line.contains('\u{a0}') {
+        return "this line has a no-break space, as web pages do: type a plain one".to_owned();
+    }
     let bare = line.split_once('=').and_then(|(key, value)| {
         let value = value.split('#').next()?.trim();
         let unquoted = !value.is_empty() && !value.contains(['"', '\'', '[', '{']);

@@ -77,6 +77,7 @@ fn each_fault_names_its_line_and_its_cure() {
         ("lanes = 300", "1: lanes: expected a whole number up to 255, found \"300\""),
         ("#\njoin_wait = 30s", "2: this value needs plain quotes: join_wait = \"30s\""),
         ("cluster = \u{201c}eu\u{201d}", "1: this value needs plain quotes: cluster = \"eu\""),
+        ("lanes =\u{a0}2", "1: this line has a no-break space, as web pages do: type a plain one"),
         ("\nlanes = 1\nlanes = 2", "3: duplicate key"),
     ] {
         assert_eq!(read(text).unwrap_err(), complaint);
