@@ -17,6 +17,8 @@ mod profile;
 mod status;
 pub mod subject;
 mod wire;
+#[doc(hidden)]
+pub mod workloads;
 
 pub use broadcast::{Batch, Screen};
 pub use config::{BearerPolicy, Config, MAX_FLOOD_PAYLOAD, MAX_RESERVED_PAYLOAD, Mode};

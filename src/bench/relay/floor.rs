@@ -12,12 +12,10 @@ use crate::bench::process::{Relay, tethered};
 use crate::bench::progress::Progress;
 use crate::bench::schedule::{Schedule, now};
 use crate::bench::wire::Wire;
+use crate::gossip::link::packet::{HEADER_LEN, TAG_LEN};
 use crate::io::{self, Backend, Event, Outbox, Setup, socket};
 use crate::settings::Value;
 
-/// As in a link's packets.
-const HEADER_LEN: usize = 12;
-const TAG_LEN: usize = 16;
 /// What is sent in one turn when the pace is free.
 const BATCH_BYTES: usize = 256 << 10;
 /// How long a datagram may be missing before it is written off.
@@ -49,15 +47,8 @@ fn seal(key: &LessSafeKey, from: &[u8], to: &mut [u8]) -> Option<()> {
         (from.split_at_checked(HEADER_LEN)?, to.split_at_mut(HEADER_LEN));
     let (sealed, tag) = rest.split_at_mut(body.len().checked_sub(TAG_LEN)?);
     head.copy_from_slice(header);
-    key.seal_out_of_place_scatter(
-        nonce(),
-        Aad::from(header),
-        &body[..sealed.len()],
-        sealed,
-        &[],
-        tag,
-    )
-    .ok()
+    key.seal_out_of_place_scatter(nonce(), Aad::empty(), &body[..sealed.len()], sealed, &[], tag)
+        .ok()
 }
 
 /// The floor's process.
@@ -87,10 +78,10 @@ impl Reflector {
             driver.dispatch(|event, _| {
                 let Event::Datagrams { socket, segment_size, bytes, .. } = event else { return };
                 for datagram in bytes.chunks_mut(segment_size) {
-                    let Some((header, body)) = datagram.split_at_mut_checked(HEADER_LEN) else {
+                    let Some((_, body)) = datagram.split_at_mut_checked(HEADER_LEN) else {
                         return;
                     };
-                    if key.open_in_place(nonce(), Aad::from(header), body).is_err() {
+                    if key.open_in_place(nonce(), Aad::empty(), body).is_err() {
                         return;
                     }
                 }

@@ -18,6 +18,7 @@ use super::options::{Common, Traffic};
 use super::process::{Relay, allowed_cpus, pin};
 use super::report::Report;
 use super::wire::{self, Wire};
+use crate::gossip::link::packet::full_size;
 use crate::gossip::{BearerPolicy, ClusterKey, Config, Mode};
 use crate::settings::{Size, Value};
 
@@ -148,7 +149,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
     pin(&cpus[cpus.len() - 1..])?;
     nix::sys::prctl::set_timerslack(1)?;
 
-    let max_datagram = config.max_datagram.0;
+    let max_datagram = full_size(config.max_datagram.0);
     let peers =
         Peers::join(&config, &key, wire.load_ip, relay.address("listen")?, args.shards, args.loss)
             .with_context(|| format!("the relay's log:\n{}", relay.log()))?;

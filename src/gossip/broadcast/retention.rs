@@ -17,6 +17,7 @@ use crate::time::Tick;
 const OFFSET_BITS: u32 = 16;
 const BLOCK_LEN: usize = 1 << OFFSET_BITS;
 const MIN_BLOCKS: usize = 2;
+const WRITE_AHEAD: usize = 2048;
 
 /// The node's retention memory, which its lanes share out without a lock.
 #[derive(Clone, Debug)]
@@ -126,6 +127,10 @@ impl Retention {
         let number = self.first_block + self.blocks.len() as u64 - 1;
         let block = self.blocks.back_mut().expect("a block was just opened");
         let offset = block.bytes.len();
+        // The block was last touched a whole retention ago, so each write would wait for memory.
+        if let Some(ahead) = block.bytes.spare_capacity_mut().get(WRITE_AHEAD) {
+            crate::io::prefetch(ahead, len.div_ceil(64));
+        }
         let label = Label {
             arrived_at: now.as_nanos().into(),
             from: from.into(),

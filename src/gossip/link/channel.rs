@@ -11,7 +11,7 @@ use super::frame::{
     FRAME_HEADER_LEN, MAX_FRAME, Overhang, Splicer, Writer, frames, protocol, put_frame,
 };
 use super::handshake::Session;
-use super::packet::{Cipher, HEADER_LEN, Header, MAX_SIZE, Prefix, TAG_LEN, kind};
+use super::packet::{Cipher, HEADER_LEN, Header, MAX_SIZE, Prefix, TAG_LEN, full_size, kind};
 use super::received::{Ack, MAX_ACK_DELAY, Received};
 use super::recovery::{Recovery, Sent};
 use super::route::Sink;
@@ -300,7 +300,7 @@ impl Channel {
         source: &mut impl Source,
     ) -> bool {
         let is_udp = matches!(sink, Sink::Udp(..));
-        let size = if is_udp { self.size.get() } else { MAX_SIZE };
+        let size = full_size(if is_udp { self.size.get() } else { MAX_SIZE });
         let mut has_filled_one = false;
         loop {
             let has_data = source.has_frames() && self.may_send_data(cx.now);

@@ -5,12 +5,12 @@
 
 use std::collections::VecDeque;
 
-use super::packet::{BASE_SIZE, HEADER_LEN, TAG_LEN};
+use super::packet::{BASE_SIZE, HEADER_LEN, TAG_LEN, full_size};
 
 pub const FRAME_HEADER_LEN: usize = 3;
 /// The longest body. Any frame fits the smallest packet, so it never spans more than two.
 pub const MAX_FRAME: usize = 1150;
-const _: () = assert!(HEADER_LEN + FRAME_HEADER_LEN + MAX_FRAME + TAG_LEN <= BASE_SIZE);
+const _: () = assert!(HEADER_LEN + FRAME_HEADER_LEN + MAX_FRAME + TAG_LEN <= full_size(BASE_SIZE));
 /// Halves kept while their other half is late or lost.
 const MAX_HALVES: usize = 16;
 

@@ -68,7 +68,7 @@ fn mixed_sizes_fill_every_datagram_of_a_burst() {
     let sizes: Vec<_> =
         captured.borrow().iter().filter(|each| each.0 == 0).map(|each| each.2.len()).collect();
     assert!(
-        sizes.len() > 8 && sizes[..sizes.len() - 1].iter().all(|size| *size == 1472),
+        sizes.len() > 8 && sizes[..sizes.len() - 1].iter().all(|size| *size == 1468),
         "{sizes:?}"
     );
 }
