@@ -77,7 +77,7 @@ impl Keyring {
     /// Reads a key file: one key a line, with blank lines and `#` comments allowed.
     pub fn parse(text: &str) -> Result<Self, KeyFileError> {
         let mut keys = Vec::new();
-        for (index, line) in text.lines().enumerate() {
+        for (index, line) in text.lines().flat_map(|line| line.split('\r')).enumerate() {
             let line = line.split('#').next().unwrap_or_default();
             // Files that were joined can have a byte-order mark on any line.
             let line = line.trim_start_matches('\u{feff}').trim().to_ascii_lowercase();

@@ -13,7 +13,7 @@ use crate::time::Tick;
 /// Heads that each peer is told in one interval, however little data there is.
 const MIN_HEADS: usize = 8;
 /// About what one head takes on the wire.
-const HEAD_COST: f64 = 14.0;
+const HEAD_COST: f64 = 15.0;
 
 impl Broadcast {
     /// Sends the heads that have moved, oldest first, as far as the budget goes. Eager links lose

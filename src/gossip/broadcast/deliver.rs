@@ -107,22 +107,20 @@ impl Broadcast {
         seq: u64,
         take: &mut impl FnMut(Delivery<'_>) -> bool,
     ) -> Result<(), Refused> {
-        let stream = &mut self.streams[slot];
-        let held_at = |seq| self.retention.get(stream.window.get(seq)?);
-        let Some(held) = held_at(seq) else { return Ok(cx.counters.broadcast_drops.shed += 1) };
-        let count = match held.frame.piece() {
-            None => {
-                offer_run(take, &held, held.frame.body()).map(|()| held.frame.head.count.get())?
+        let window = &self.streams[slot].window;
+        let held_at = |seq| self.retention.get(window.get(seq)?);
+        let found = held_at(seq).and_then(|held| match held.frame.piece() {
+            None => Some((held, held.frame.body(), held.frame.head.count.get())),
+            Some((whole, _)) => {
+                assemble(whole, |seq| Some(held_at(seq)?.frame), &mut self.assembled)?;
+                Some((held, &self.assembled[..], 1))
             }
-            Some((whole, _)) => match assemble(
-                whole,
-                |seq| held_at(seq).map(|held| held.frame),
-                &mut self.assembled,
-            ) {
-                Some(()) => offer_run(take, &held, &self.assembled).map(|()| 1)?,
-                None => return Ok(cx.counters.broadcast_drops.shed += 1),
-            },
+        });
+        let Some((held, records, count)) = found else {
+            cx.counters.broadcast_drops.shed += 1;
+            return Ok(());
         };
+        offer_run(take, &held, records)?;
         cx.counters.broadcast.delivered_messages += u64::from(count);
         self.watch_subscribers(cx, slot, held.position);
         Ok(())
@@ -143,12 +141,14 @@ impl Broadcast {
                     let number = stream.head.number;
                     self.report_gap(cx, slot, number, take)?;
                 }
-                return Ok(self.streams[slot].is_deliverable = false);
+                self.streams[slot].is_deliverable = false;
+                return Ok(());
             }
             if stream.window.is_hole(seq) {
                 stream.is_deliverable = false;
                 self.note_hole(cx, slot);
-                return Ok(self.relieve_hole(cx, slot));
+                self.relieve_hole(cx, slot);
+                return Ok(());
             }
             match stream.window.get(seq).filter(|position| self.retention.has(*position)) {
                 Some(position) => self.deliver_frame(cx, slot, position, take)?,
@@ -159,7 +159,8 @@ impl Broadcast {
                 }
             }
         }
-        Ok(self.deliverable.push_back((slot, 0)))
+        self.deliverable.push_back((slot, 0));
+        Ok(())
     }
 
     #[inline]
@@ -193,7 +194,8 @@ impl Broadcast {
                 if stream.is_assembling && whole.end == head.seqs().end {
                     let frame_at = |seq| Some(self.retention.get(stream.window.get(seq)?)?.frame);
                     if assemble(whole, frame_at, &mut self.assembled).is_none() {
-                        return Ok((stream.is_assembling, stream.has_skipped) = (false, true));
+                        (stream.is_assembling, stream.has_skipped) = (false, true);
+                        return Ok(());
                     }
                     offer_run(take, &held, &self.assembled)?;
                     stream.is_assembling = false;

@@ -7,7 +7,6 @@ use super::retention::Held;
 use super::stream::{LOOK_AHEAD, Slot};
 use super::tree::mix;
 use super::{Broadcast, throttle};
-use crate::gossip::Role;
 use crate::gossip::context::Context;
 use crate::gossip::link::frame::{Ticket, Writer};
 use crate::gossip::link::{LinkId, Source};
@@ -76,7 +75,9 @@ impl Broadcast {
         let held = stream.window.get(cursor).and_then(|position| self.retention.get(position));
         let next = match held.map(|held| (held, held.age(cx.now))) {
             Some((held, age)) if age <= self.max_age => {
-                if let Some(is_worsening) = edge.lag.observe(cx, &self.retention, &held) {
+                if let Some(is_worsening) = edge.lag.observe(cx, &self.retention, &held)
+                    && self.peers.is_member(index)
+                {
                     throttle::hint(cx, stream, &mut self.peers, &mut self.throttle, is_worsening);
                 }
                 let is_plain = !stream.is_flood
@@ -159,7 +160,7 @@ impl Broadcast {
     #[inline]
     fn floods_to(&self, cx: &Context, index: PeerIndex, held: &Held<'_>) -> bool {
         let head = held.frame.head;
-        let is_member = |index| self.peers.get(index).is_some_and(|peer| peer.role == Role::Member);
+        let is_member = |index| self.peers.is_member(index);
         let lot = |index: PeerIndex| {
             mix(mix(self.salt ^ head.stream.get() ^ head.number.get()) ^ u64::from(index.0))
         };

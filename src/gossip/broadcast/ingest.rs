@@ -131,8 +131,9 @@ impl Broadcast {
         if stream.is_flood {
             stream.parent = Some(from);
             cx.counters.broadcast_drops.ttl += u64::from(is_spent);
-        } else if stream.parent == Some(from) {
+        } else if stream.parent == Some(from) && frame.head.seq.get() >= stream.window.end() {
             stream.way.hops = hops;
+            stream.way.set_delay(frame.head.age.get());
         }
         self.store(cx, slot, from, frame, position);
         self.queue_delivery(cx, slot, frame);

@@ -47,7 +47,7 @@ pub struct Peer {
     pub mail: Vec<u8>,
     /// Frames that it has asked for again, on the scale of twice the frames retained so far.
     pub repair_spent: u64,
-    /// How often it has lately announced what it then withheld.
+    /// How often it has lately announced what it then withheld, or was slow to bring.
     pub strikes: u8,
     /// The stream that it introduced last.
     pub last_introduced: Option<u64>,
@@ -150,6 +150,11 @@ impl Peers {
     #[inline]
     pub fn get_mut(&mut self, index: PeerIndex) -> Option<&mut Peer> {
         self.peers.get_mut(index.index())?.as_mut()
+    }
+
+    #[inline]
+    pub fn is_member(&self, index: PeerIndex) -> bool {
+        self.get(index).is_some_and(|peer| peer.role == Role::Member)
     }
 
     /// The peer, to be given work: its link will be woken.

@@ -96,7 +96,8 @@ impl Broadcast {
             self.open_frame(cx, origin);
             with_subject = true;
             if message.record_len(true) > MAX_BODY {
-                return Ok(self.publish_pieces(cx, origin, message));
+                self.publish_pieces(cx, origin, message);
+                return Ok(());
             }
         }
         let publisher = &mut self.publisher;

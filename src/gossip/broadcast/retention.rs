@@ -6,10 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use bytemuck::{Pod, Zeroable};
 use crossbeam::utils::CachePadded;
 use smallvec::SmallVec;
-use zerocopy::little_endian::{U16, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::frame::{Frame, Head};
 use crate::time::Tick;
@@ -53,12 +52,13 @@ impl Budget {
 /// Where a frame lies. Later frames have higher positions, and zero is no frame's.
 pub type Position = u64;
 
-#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
-#[repr(C)]
+/// Precedes each frame in a block. It never leaves memory.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, packed)]
 struct Label {
-    arrived_at: U64,
-    from: U16,
-    len: U16,
+    arrived_at: u64,
+    from: u16,
+    len: u16,
 }
 
 /// A frame in retention.
@@ -131,12 +131,8 @@ impl Retention {
         if let Some(ahead) = block.bytes.spare_capacity_mut().get(WRITE_AHEAD) {
             crate::io::prefetch(ahead, len.div_ceil(64));
         }
-        let label = Label {
-            arrived_at: now.as_nanos().into(),
-            from: from.into(),
-            len: (frame.bytes.len() as u16).into(),
-        };
-        block.bytes.extend_from_slice(label.as_bytes());
+        let label = Label { arrived_at: now.as_nanos(), from, len: frame.bytes.len() as u16 };
+        block.bytes.extend_from_slice(bytemuck::bytes_of(&label));
         block.bytes.extend_from_slice(frame.bytes);
         if padding > 0 {
             block.bytes.resize(offset + len, 0);
@@ -198,14 +194,17 @@ impl Retention {
     pub fn get(&self, position: Position) -> Option<Held<'_>> {
         let block =
             self.blocks.get((position >> OFFSET_BITS).checked_sub(self.first_block)? as usize)?;
-        let (label, rest) =
-            Label::ref_from_prefix(block.bytes.get(position as usize % BLOCK_LEN..)?).ok()?;
-        let frame = Frame::trusted(rest.get(..label.len.get().into())?)?;
+        let (label, rest) = block
+            .bytes
+            .get(position as usize % BLOCK_LEN..)?
+            .split_at_checked(size_of::<Label>())?;
+        let label: &Label = bytemuck::from_bytes(label);
+        let frame = Frame::trusted(rest.get(..label.len.into())?)?;
         Some(Held {
             frame,
             position,
-            arrived_at: Tick::from_nanos(label.arrived_at.get()),
-            from: label.from.get(),
+            arrived_at: Tick::from_nanos(label.arrived_at),
+            from: label.from,
         })
     }
 

@@ -20,11 +20,28 @@ pub struct Way {
     /// A hash of the node at which it enters this cluster, so that all agree on one entry.
     pub entry: u16,
     pub hops: u8,
+    /// How long its latest frame had waited on the way, in units of [`Way::DELAY_UNIT`].
+    pub delay: u8,
 }
 
 impl Way {
     /// A way must save this many hops to be worth a change of parent.
     const HOPS_WORTH_SAVING: u8 = 2;
+
+    const DELAY_UNIT: u32 = 4;
+
+    #[inline]
+    pub fn set_delay(&mut self, millis: u32) {
+        self.delay = (millis / Self::DELAY_UNIT).min(u8::MAX.into()) as u8;
+    }
+
+    /// Whether this way avoids a queue of at least `lag` that the other one has.
+    pub fn is_quicker_than(self, other: Self, lag: Duration) -> bool {
+        let saved = u32::from(other.delay.saturating_sub(self.delay)) * Self::DELAY_UNIT;
+        self.rank() <= other.rank()
+            && self.delay <= other.delay / 2
+            && Duration::from_millis(saved.into()) >= lag
+    }
 
     pub fn is_better_than(self, other: Self) -> bool {
         (self.rank(), self.hops.saturating_add(Self::HOPS_WORTH_SAVING))
@@ -100,7 +117,7 @@ impl Signal {
             Self::Ask => 2,
             Self::Head { end, way } => {
                 put_all(&[end]);
-                out.put(&[way.hops, way.crossings]);
+                out.put(&[way.hops, way.delay, way.crossings]);
                 if way.crossings > 0 {
                     out.put(&way.entry.to_le_bytes());
                 }
@@ -132,9 +149,9 @@ impl Signal {
             }),
             2 => Self::Ask,
             3 => {
-                let (end, [hops, crossings]) = (reader.varint()?, reader.array()?);
+                let (end, [hops, delay, crossings]) = (reader.varint()?, reader.array()?);
                 let entry = if crossings > 0 { u16::from_le_bytes(reader.array()?) } else { 0 };
-                Self::Head { end, way: Way { crossings, entry, hops } }
+                Self::Head { end, way: Way { crossings, entry, hops, delay } }
             }
             4 => Self::Graft { from: reader.varint()? },
             5 => Self::Prune,

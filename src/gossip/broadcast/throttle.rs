@@ -1,7 +1,8 @@
 //! Slow-down hints: when a reader of retention sends one, and how the publisher heeds it.
 //!
 //! A node that is somewhat slow holds the publisher to its pace. The hint has a floor, so one that
-//! is much slower falls further behind; it then stops hinting, and is left behind with gaps.
+//! is much slower falls further behind. It then stops hinting, the publisher stops listening, and
+//! the node is left behind with gaps. Hints never cross a gateway: no cluster slows another.
 
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use super::retention::{Held, Retention};
 use super::signal::Signal;
 use super::stream::Stream;
 use crate::gossip::context::Context;
+use crate::health::Backoff;
 use crate::time::Tick;
 
 /// Lag, as a multiple of the setting, from which a reader is left behind.
@@ -22,6 +24,10 @@ const NO_LAG_NANOS: u64 = 1_000_000;
 const CUT: f64 = 0.85;
 /// The growth of the limit in each interval without a hint.
 const RECOVERY: f64 = 1.02;
+/// When lag still grows after this long at the floor, slowing down is of no use.
+const FLOOR_PATIENCE: Duration = Duration::from_millis(500);
+/// How long hints are then ignored. It doubles while they keep proving futile.
+const DEAFNESS: Backoff = Backoff::new(Duration::from_secs(10), Duration::from_secs(160), 0.0);
 /// The time over which the publisher's rate is averaged.
 const RATE_MEMORY: f64 = 0.1;
 
@@ -88,7 +94,10 @@ pub fn hint(
     let hinted_at = &mut stream.hinted_at[usize::from(is_worsening)];
     if stream.is_own {
         throttle.heed(cx, is_worsening);
-    } else if let Some(parent) = stream.parent.filter(|_| cx.now - *hinted_at >= interval(cx)) {
+    } else if let Some(parent) = stream
+        .parent
+        .filter(|parent| cx.now - *hinted_at >= interval(cx) && peers.is_member(*parent))
+    {
         *hinted_at = cx.now;
         cx.counters.broadcast.slowdown_hints += 1;
         peers.signal(cx, parent, stream.id, Signal::Slow { is_worsening });
@@ -101,6 +110,8 @@ struct Limit {
     /// The publisher's rate before the first hint.
     unhinted: f64,
     cut_at: Tick,
+    /// Since when cuts have found the rate at the floor.
+    floored_at: Option<Tick>,
     hinted_at: Tick,
     /// When all that was published will have been paid for.
     spent_until: Tick,
@@ -110,6 +121,10 @@ struct Limit {
 #[derive(Default)]
 pub struct Throttle {
     rate: f64,
+    /// How much of the average rests on samples since the publisher was last idle.
+    weight: f64,
+    /// Until when hints are ignored, and how often in a row they have been.
+    deaf: (Tick, u32),
     unsampled: usize,
     sampled_at: Tick,
     limit: Option<Limit>,
@@ -134,27 +149,31 @@ impl Throttle {
             return;
         }
         let rate = std::mem::take(&mut self.unsampled) as f64 / elapsed.as_secs_f64();
-        self.rate += (rate - self.rate) * (elapsed.as_secs_f64() / RATE_MEMORY).min(1.0);
+        let share = (elapsed.as_secs_f64() / RATE_MEMORY).min(1.0);
+        self.weight += (1.0 - self.weight) * share;
+        self.rate += (rate - self.rate) * share / self.weight;
+        if rate == 0.0 && self.limit.is_none() {
+            self.weight = 0.0;
+        }
         self.sampled_at = cx.now;
         if let Some(limit) =
             self.limit.as_mut().filter(|limit| cx.now - limit.hinted_at > 4 * interval(cx))
         {
+            limit.floored_at = None;
             limit.rate *= RECOVERY.powf(elapsed.div_duration_f64(interval(cx)));
         }
         self.limit.take_if(|limit| limit.rate > limit.unhinted.max(2.0 * self.rate));
     }
 
     fn heed(&mut self, cx: &Context, is_worsening: bool) {
-        if is_worsening
-            && self.limit.is_none()
-            && self.rate >= 1.0
-            && cx.config.slowdown_floor < 1.0
-        {
+        let is_listening = cx.now >= self.deaf.0 && cx.config.slowdown_floor < 1.0;
+        if is_worsening && is_listening && self.limit.is_none() && self.rate >= 1.0 {
             let (rate, never) = (self.rate, Tick::ZERO);
             self.limit = Some(Limit {
                 rate,
                 unhinted: rate,
                 cut_at: never,
+                floored_at: None,
                 hinted_at: never,
                 spent_until: cx.now,
             });
@@ -162,8 +181,15 @@ impl Throttle {
         let Some(limit) = &mut self.limit else { return };
         limit.hinted_at = cx.now;
         if is_worsening && cx.now - limit.cut_at >= 2 * interval(cx) {
-            limit.rate = (limit.rate * CUT).max(limit.unhinted * cx.config.slowdown_floor);
-            limit.cut_at = cx.now;
+            let floor = limit.unhinted * cx.config.slowdown_floor;
+            (limit.rate, limit.cut_at) = ((limit.rate * CUT).max(floor), cx.now);
+            if limit.rate <= floor
+                && cx.now - *limit.floored_at.get_or_insert(cx.now) >= FLOOR_PATIENCE
+            {
+                let (until, count) = self.deaf;
+                let count = if cx.now - until > DEAFNESS.nominal(count) { 0 } else { count };
+                (self.limit, self.deaf) = (None, (cx.now + DEAFNESS.nominal(count), count + 1));
+            }
         }
     }
 

@@ -7,13 +7,15 @@ use super::peers::PeerIndex;
 use super::signal::{Introduction, Mark, Signal, Way};
 use super::stream::{Awaited, Slot, Stream};
 use super::{Broadcast, throttle};
+use crate::gossip::Gap;
 use crate::gossip::context::Context;
 use crate::gossip::link::LinkId;
 use crate::gossip::wire::Reader;
-use crate::gossip::{Gap, Role};
 
 /// Further waits granted to a parent that is behind but moving.
 const MAX_EXTENSIONS: u8 = 4;
+/// Strikes halve every hundred ticks, so these keep a slow parent out for about half a minute.
+const LAGGARD_STRIKES: u8 = 4;
 /// How long a stall keeps a node from going back to a way that only looks better.
 const WARY_TIME: Duration = Duration::from_secs(3);
 
@@ -45,6 +47,7 @@ impl Broadcast {
         };
         let stream = &mut self.streams[slot];
         match signal {
+            Signal::Slow { .. } if !self.peers.is_member(from) => {}
             Signal::Slow { is_worsening } => {
                 throttle::hint(cx, stream, &mut self.peers, &mut self.throttle, is_worsening)
             }
@@ -98,12 +101,12 @@ impl Broadcast {
     fn way_through(&self, cx: &Context, stream: &Stream, index: PeerIndex) -> Way {
         let theirs = stream.edges.get(index.index()).map(|edge| edge.their_way).unwrap_or_default();
         let hops = theirs.hops.saturating_add(1);
-        if self.peers.get(index).is_some_and(|peer| peer.role == Role::Member) {
+        if self.peers.is_member(index) {
             return Way { hops, ..theirs };
         }
         // Each stream ranks the entries differently, which spreads streams over the gateways.
         let entry = (mix(stream.id ^ u64::from(cx.id.prefix())) >> 48) as u16;
-        Way { crossings: theirs.crossings.saturating_add(1), entry, hops }
+        Way { crossings: theirs.crossings.saturating_add(1), entry, hops, ..theirs }
     }
 
     fn handle_head(&mut self, cx: &mut Context, slot: Slot, from: PeerIndex, end: u64, way: Way) {
@@ -118,18 +121,35 @@ impl Broadcast {
         let is_child = edge.is_eager;
         let stream = &self.streams[slot];
         let (offered, held) = (self.way_through(cx, stream, from), stream.window.end());
-        let is_better = offered.is_better_than(stream.way);
+        let is_quicker = offered.is_quicker_than(stream.way, cx.config.slowdown_lag / 2);
+        let is_better = offered.is_better_than(stream.way)
+            && !stream.way.is_quicker_than(offered, cx.config.slowdown_lag / 4);
         let is_proven = cx.now >= stream.wary_until.0 && end >= stream.wary_until.1 && strikes == 0;
         match stream.parent {
-            Some(parent) if parent == from => self.set_way(slot, offered),
+            Some(parent) if parent == from => {
+                self.set_way(slot, Way { delay: stream.way.delay, ..offered })
+            }
             None if strikes == 0 && (end > held || stream.is_unspread) => {
                 self.graft(cx, slot, from)
+            }
+            // Going round a slow relay spares the publisher its hints. If the slow line is this
+            // node's own, the strikes end its search once it has tried each neighbour.
+            Some(parent) if is_quicker && is_proven && end > held => {
+                self.strike(parent, LAGGARD_STRIKES);
+                self.streams[slot].wary_until = (cx.now + cx.config.graft_timeout, held + 1);
+                self.graft(cx, slot, from);
             }
             Some(_) if is_better && is_proven && !is_child => self.graft(cx, slot, from),
             _ => {}
         }
         if end > held && self.streams[slot].awaited.is_none() {
             self.await_head(cx, slot, from, end);
+        }
+    }
+
+    fn strike(&mut self, index: PeerIndex, strikes: u8) {
+        if let Some(peer) = self.peers.get_mut(index) {
+            peer.strikes = peer.strikes.saturating_add(strikes);
         }
     }
 
@@ -202,13 +222,10 @@ impl Broadcast {
             let stream = &mut self.streams[slot];
             let withholder = parent
                 .filter(|parent| held == awaited.progress && stream.edge(*parent).their_end > held);
-            if let Some(peer) = withholder.and_then(|index| self.peers.get_mut(index)) {
-                peer.strikes = peer.strikes.saturating_add(1);
-            }
-            stream.wary_until = (cx.now + WARY_TIME, held + 1);
+            // Once frames come, the nodes above this one in the broken branch can turn to it.
+            (stream.wary_until, stream.is_healing) = ((cx.now + WARY_TIME, held + 1), true);
+            withholder.into_iter().for_each(|index| self.strike(index, 1));
             self.graft(cx, slot, holder);
-            // The nodes above this one in the broken branch can now turn to it.
-            self.streams[slot].is_healing = true;
         }
         self.await_head(cx, slot, holder, end);
     }

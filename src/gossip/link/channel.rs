@@ -179,24 +179,23 @@ impl Channel {
                 frame.protocol,
                 protocol::ACK | protocol::MEMBERSHIP | protocol::PROBE_SEEN
             );
-            let mut splice = |cut_in, is_start| {
-                self.splicer
-                    .join(cut_in, is_start, frame.body)
-                    .map(|whole| inlet.take(cx, sender, whole))
-            };
-            let outcome = match (frame.protocol, frame.is_cut) {
-                (protocol::GOSSIP, true) => splice(number, true).or(Some(())),
+            let (mut gossip, mut outcome) = (None, Some(()));
+            match (frame.protocol, frame.is_cut) {
+                (protocol::GOSSIP, false) => gossip = Some(frame.body),
+                (protocol::GOSSIP, true) => gossip = self.splicer.join(number, true, frame.body),
                 (protocol::CONTINUATION, false) => {
-                    splice(number.wrapping_sub(1), false).or(Some(()))
+                    gossip = self.splicer.join(number.wrapping_sub(1), false, frame.body)
                 }
-                (protocol::GOSSIP, false) => Some(inlet.take(cx, sender, frame.body)),
-                (_, true) => None,
-                (protocol::ACK, _) => self.handle_ack(cx, frame.body),
-                (protocol::CONTROL, _) => self.control.receive(frame.body, inbox),
-                (protocol::PING, _) => Some(()),
-                (protocol::BLACK_HOLE, _) => Some(self.is_black_holed = true),
-                (other, _) => Some(put_frame(inbox, other, frame.body)),
-            };
+                (_, true) => outcome = None,
+                (protocol::ACK, _) => outcome = self.handle_ack(cx, frame.body),
+                (protocol::CONTROL, _) => outcome = self.control.receive(frame.body, inbox),
+                (protocol::PING, _) => {}
+                (protocol::BLACK_HOLE, _) => self.is_black_holed = true,
+                (other, _) => put_frame(inbox, other, frame.body),
+            }
+            if let Some(frame) = gossip {
+                inlet.take(cx, sender, frame);
+            }
             cx.counters.link_drops.malformed += u64::from(outcome.is_none());
         }
         if wants_ack {

@@ -42,6 +42,7 @@ pub enum Priority {
 pub type Trail = SmallVec<[u32; MAX_ITEMS]>;
 
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "heartbeats must not allocate")]
 pub enum Message {
     /// Asks a seed for a place, for a walk, and for some past joiners.
     Join {

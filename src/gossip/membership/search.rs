@@ -224,7 +224,7 @@ impl Membership {
         let room = self.room(net.cx, None);
         let knows_all = self.census.cluster_size() <= self.active.len() as u64 + 1;
         if round >= MODEST_ROUNDS && room >= 2 && !knows_all {
-            let spare = self.passive.next_to_try(net.cx, false).filter(|_| round % 2 == 0);
+            let spare = self.passive.next_to_try(net.cx, false).filter(|_| round.is_multiple_of(2));
             if !spare
                 .is_some_and(|spare| self.dial(net, Purpose::Join, spare.address, Some(spare.id)))
             {

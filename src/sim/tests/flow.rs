@@ -40,6 +40,23 @@ fn a_node_far_too_slow_is_left_behind_with_gaps_and_the_rest_keep_their_rate() {
 }
 
 #[test]
+fn in_a_mesh_one_narrow_line_costs_the_others_little_either_way() {
+    for is_uplink in [true, false] {
+        let mut world = World::cluster(10, &Config::default());
+        world.offer(0, 3000, LEN, secs(1));
+        let busiest =
+            (1..10).max_by_key(|host| world.counters(*host).broadcast.forwarded_messages).unwrap();
+        let port = &mut world.network.ports[busiest];
+        if is_uplink { &mut port.up } else { &mut port.down }.bandwidth = Some(LINE / 7);
+        let accepted = world.offer(0, 3000, LEN, secs(20));
+        assert!(accepted > 20 * 3000 * 9 / 10, "{accepted} accepted");
+        world.run_for(millis(50));
+        let published = world.audit.sources[0].published;
+        assert!((1..10).all(|host| host == busiest || world.audit.counted(host, 0) == published));
+    }
+}
+
+#[test]
 fn a_frozen_neighbour_or_a_stuck_subscriber_costs_the_others_nothing() {
     let mut world =
         World::cluster(10, &Config { retention_bytes: Size::mib(4), ..Config::default() });

@@ -147,7 +147,7 @@ fn the_gateway_key_opens_no_view_and_the_cluster_key_no_gateway() {
 fn a_gateway_keeps_to_its_bandwidth_cap_and_redials_for_ever() {
     let capped = Config { gateway_bandwidth: Some(Size(100_000)), ..Config::default() };
     let mut world = clusters(&[capped, Config::default()], &[(4, 0)]);
-    world.offer(1, 1000, 1000, secs(5));
+    assert_eq!(world.offer(1, 1000, 1000, secs(5)), 5000, "the cap slowed its own cluster");
     let rate = world
         .status(0)
         .links

@@ -114,11 +114,11 @@ impl World {
     }
 
     fn refusal(&self, at: usize) -> String {
-        let reasons = self.events.iter().flatten().filter_map(|(host, event)| match event {
+        let mut reasons = self.events.iter().flatten().filter_map(|(host, event)| match event {
             Event::Refused { reason, .. } if *host == at => Some(reason.clone()),
             _ => None,
         });
-        reasons.last().unwrap_or_default()
+        reasons.next_back().unwrap_or_default()
     }
 
     /// Asserts that every counted message has reached every node, with no promise broken.
