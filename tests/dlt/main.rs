@@ -7,6 +7,7 @@ pub mod support;
 mod block_log;
 mod connections;
 mod forks;
+mod live;
 mod parsers;
 mod processes;
 mod situations;

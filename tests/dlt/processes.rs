@@ -1,98 +1,18 @@
 //! The relay on real sockets, disks and time.
 
-use std::io::{ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
-use std::time::{Duration, SystemTime};
-
+use bruit::dlt::BLOCK_SUBJECT;
 use bruit::dlt::forge::transfer;
 use bruit::dlt::log::BlockLog;
-use bruit::dlt::wire::{Block, BlockId};
-use bruit::dlt::{BLOCK_SUBJECT, Mode, Status};
+use bruit::dlt::wire::Block;
 use serde_json::Value;
 
+use crate::live::{Live, ledger, unix_time, wait_forward};
 use crate::strict::Strict;
 use crate::support::{Node, Signal, alone, bruit, output, wait_until};
 use crate::syncing::embedded;
 use crate::world::{extend, forge};
 
 const ANY_PORT: &str = "--dlt=127.0.0.1:0";
-const PAUSE: Duration = Duration::from_millis(5);
-
-fn unix_time() -> u32 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() as u32
-}
-
-/// A strict peer on a thread of its own, which ends when this is dropped.
-struct Live(Arc<Mutex<Strict>>);
-
-impl Live {
-    fn dial(node: Strict, address: SocketAddr) -> Self {
-        let (node, stream) = (Arc::new(Mutex::new(node)), TcpStream::connect(address).unwrap());
-        let weak = Arc::downgrade(&node);
-        std::thread::spawn(move || converse(&weak, stream));
-        let live = Self(node);
-        wait_until("a handshake", || !live.node().heard(5101).is_empty());
-        live
-    }
-
-    /// Takes one connection after another. Also returns its address.
-    fn listen(node: Strict) -> (Self, SocketAddr) {
-        let (node, listener) =
-            (Arc::new(Mutex::new(node)), TcpListener::bind("127.0.0.1:0").unwrap());
-        let (weak, address) = (Arc::downgrade(&node), listener.local_addr().unwrap());
-        listener.set_nonblocking(true).unwrap();
-        std::thread::spawn(move || {
-            while weak.strong_count() > 0 {
-                match listener.accept() {
-                    Ok((stream, _)) => converse(&weak, stream),
-                    Err(_) => std::thread::sleep(PAUSE),
-                }
-            }
-        });
-        (Self(node), address)
-    }
-
-    fn node(&self) -> MutexGuard<'_, Strict> {
-        self.0.lock().unwrap()
-    }
-
-    #[track_caller]
-    fn wait_head(&self, head: BlockId) {
-        wait_until("a peer to reach the head", || self.node().head() == head);
-    }
-}
-
-fn converse(node: &Weak<Mutex<Strict>>, mut stream: TcpStream) {
-    stream.set_read_timeout(Some(PAUSE)).unwrap();
-    node.upgrade().inspect(|node| node.lock().unwrap().connect());
-    let mut buffer = vec![0; 1 << 16];
-    while let Some(node) = node.upgrade() {
-        let output = std::mem::take(&mut node.lock().unwrap().link.output);
-        match stream.write_all(&output).and_then(|()| stream.read(&mut buffer)) {
-            Ok(read @ 1..) => {
-                let mut node = node.lock().unwrap();
-                node.unix = unix_time();
-                node.receive(&buffer[..read]);
-            }
-            Err(error)
-                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
-            _ => return,
-        }
-    }
-}
-
-fn ledger(node: &Node) -> Status {
-    serde_json::from_value(node.status()["shards"][0]["services"]["dlt"].take()).unwrap()
-}
-
-#[track_caller]
-fn wait_forward(node: &Node, head: BlockId) {
-    wait_until("a relay to be in FORWARD at the head", || {
-        let status = ledger(node);
-        status.mode == Mode::Forward && status.head_id == head.to_string()
-    });
-}
 
 #[test]
 fn five_relays_sync_survive_a_kill_fill_a_gap_and_share_each_block_once() {
