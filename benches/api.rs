@@ -4,6 +4,7 @@ use std::hint::black_box;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use bruit::node::CpuList;
 use bruit::{Config, Event, Message, Node, Publisher, Subscription};
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 
@@ -12,7 +13,9 @@ const BATCH: u64 = 256;
 
 fn start(seed: Option<&Node>) -> Node {
     let mut config = Config::ephemeral();
-    config.node.shards = Some(1);
+    // The second node runs on another CPU, where there is one.
+    let cpus = core_affinity::get_core_ids().expect("the allowed CPUs");
+    config.node.cpus = Some(CpuList(vec![cpus[usize::from(seed.is_some()) % cpus.len()].id]));
     config.node.seed.extend(seed.map(|seed| seed.addresses().listen.into()));
     let node = Node::start(config).expect("a node on loopback");
     while !node.is_ready() {

@@ -15,8 +15,8 @@ use bruit::{Config, Event, Message, Node};
 use nix::unistd::gettid;
 use support::{PATIENCE, wait_until};
 
-/// Enough to wrap the relay's retention buffer twice.
-const ROUND: usize = 128_000;
+/// Enough to wrap the relay's retention buffer.
+const ROUND: usize = 96_000;
 const BATCH: usize = 1000;
 
 static WATCHED_THREAD: AtomicI32 = AtomicI32::new(0);

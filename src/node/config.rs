@@ -55,7 +55,7 @@ settings! {
         /// How long a message's key is remembered, so that a repeat is dropped.
         dedup_window: Duration = Duration::from_secs(120) => Duration::from_secs(1)..=Duration::from_secs(604_800),
         /// The message keys that one window may bring. Each takes 32 bytes, once keys are in use.
-        /// Beyond it, some are forgotten early, and counted.
+        /// Near it a few are forgotten early, and beyond it many; each is counted.
         dedup_keys: usize = 4 << 20 => 1024..=1 << 32,
         /// How long a new gossip connection may stay silent.
         greeting_timeout: Duration = Duration::from_secs(5) => Duration::from_millis(100)..=Duration::from_secs(600),

@@ -243,6 +243,8 @@ impl Node {
 
 impl Drop for Node {
     fn drop(&mut self) {
-        self.shutdown(DROP_TIMEOUT);
+        if !self.is_draining.load(Ordering::Relaxed) && !self.shutdown(DROP_TIMEOUT) {
+            tracing::warn!("a node was dropped before it could hand on all that it had accepted");
+        }
     }
 }

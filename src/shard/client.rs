@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 use std::sync::Arc;
 
-use super::{Context, LaneSlot, Placement, Published, Service, ShardReport};
+use super::{Context, LaneSlot, Published, Service, ShardReport};
 use crate::client::{Access, Host, Server, Wires};
 use crate::counters::Counters;
 use crate::gossip::{self, Message, NodeId, PublishError, Role, Run};
@@ -32,7 +32,7 @@ impl Clients {
 impl Service for Clients {
     fn start(&mut self, cx: &mut Context<'_>) {
         if let Some(listener) = self.listener.take() {
-            cx.listen(listener, Placement::Spread);
+            cx.listen(listener);
         }
     }
 

@@ -67,7 +67,7 @@ impl EventLog {
                 warn!(lane, peer = %peer.id, address = %peer.address, %bearer, "link changed bearer");
             }
             Event::Refused { address, reason } if self.refusals.take(now) => {
-                warn!(lane, %address, ?reason, "link refused");
+                warn!(lane, %address, reason = reason.as_str(), "link refused");
             }
             Event::Unreachable { address, reason } if self.failed_dials.take(now) => {
                 warn!(lane, %address, reason, "cannot reach a seed or gateway");

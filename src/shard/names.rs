@@ -60,7 +60,9 @@ impl Names {
                     // After a failure the last good answer stands.
                     match lookup(&name) {
                         Ok(found) => answers.set(index, found),
-                        Err(error) => tracing::warn!(?name, %error, "cannot resolve a name"),
+                        Err(error) => {
+                            tracing::warn!(name = name.as_str(), %error, "cannot resolve a name")
+                        }
                     }
                     thread::sleep(LOOKUP_SPACING);
                     if asked.recv().is_err() {

@@ -1,6 +1,6 @@
 //! Who gets the events of each socket, listener and stream of a shard.
 
-use super::service::{LaneSlot, Placement};
+use super::service::LaneSlot;
 use crate::gossip::StreamKey;
 use crate::io::StreamId;
 
@@ -16,7 +16,7 @@ pub(super) enum Owner {
 #[derive(Default)]
 pub(super) struct Owners {
     pub sockets: Vec<Option<u8>>,
-    pub listeners: Vec<Option<(u8, Placement)>>,
+    pub listeners: Vec<Option<u8>>,
     streams: Vec<Owner>,
 }
 

@@ -7,7 +7,7 @@ use super::greeter::Greeter;
 use super::lanes::Greeted;
 use super::owners::{Owner, Owners};
 use super::remote::Mailbox;
-use super::service::{Context, Placement, Service};
+use super::service::{Context, Service};
 use super::switch::Switch;
 use crate::io::{Event, ListenerId, Outbox, Streams};
 use crate::time::Tick;
@@ -110,7 +110,7 @@ impl Router {
         socket: TcpStream,
         from: SocketAddr,
     ) {
-        let Some((service, placement)) = self.owners.listeners[usize::from(listener.0)] else {
+        let Some(service) = self.owners.listeners[usize::from(listener.0)] else {
             let (owners, drops) = (&mut self.owners, &mut self.switch.drops);
             return self.greeter.accept(self.now, streams, owners, drops, socket, from);
         };
@@ -121,11 +121,8 @@ impl Router {
                 router.with_service(streams, service, |service, cx| service.handle_io(cx, event));
             }
         };
-        let mut shard = self.shard;
-        if placement == Placement::Spread {
-            shard = self.next_placement;
-            self.next_placement = (shard + 1) % self.mailboxes.len();
-        }
+        let shard = self.next_placement;
+        self.next_placement = (shard + 1) % self.mailboxes.len();
         // A shard that is too busy to read its mail is passed over.
         if shard == self.shard || self.mailboxes[shard].is_crowded() {
             return offer(self, streams);

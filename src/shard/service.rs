@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{TcpListener, TcpStream};
 
 use super::owners::{Owner, Owners};
 use super::report::ShardReport;
@@ -89,15 +89,6 @@ pub(crate) enum Published {
     Repeat,
 }
 
-/// Which shards get a listener's connections.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Placement {
-    /// The shard that listens.
-    Here,
-    /// Each in turn. The service must be installed on all of them.
-    Spread,
-}
-
 /// What a service may use of its shard.
 pub(crate) struct Context<'a> {
     /// The time of this turn. All shards share one clock.
@@ -112,21 +103,21 @@ pub(crate) struct Context<'a> {
 }
 
 impl Context<'_> {
-    /// Reports each connection as an [`Event::Accepted`], whose stream is not open until it is
-    /// passed to [`Context::adopt`].
-    pub fn listen(&mut self, listener: TcpListener, placement: Placement) {
+    /// Reports each connection as an [`Event::Accepted`] to this service on each shard in turn, so
+    /// it must be installed on all. A stream is not open until it is passed to [`Context::adopt`].
+    pub fn listen(&mut self, listener: TcpListener) {
         self.streams.listen(listener);
-        self.owners.listeners.push(Some((self.service, placement)));
+        self.owners.listeners.push(Some(self.service));
     }
 
     /// See [`Streams::adopt`].
-    pub fn adopt(&mut self, socket: std::net::TcpStream) -> io::Result<StreamId> {
+    pub fn adopt(&mut self, socket: TcpStream) -> io::Result<StreamId> {
         self.streams.adopt(socket).inspect(|id| self.owners.set(*id, Owner::Service(self.service)))
     }
 
-    /// See [`Streams::connect`].
-    pub fn connect(&mut self, to: SocketAddr) -> io::Result<StreamId> {
-        self.streams.connect(to).inspect(|id| self.owners.set(*id, Owner::Service(self.service)))
+    /// Whether any other service, or any other shard, has subscribers.
+    pub fn has_other_subscribers(&self) -> bool {
+        self.switch.has_other_subscribers(self.service)
     }
 
     /// The lane for a new publisher: each of the shard's in turn.

@@ -55,6 +55,10 @@ impl Switch {
         }
     }
 
+    pub fn has_other_subscribers(&self, service: u8) -> bool {
+        self.subscribers & !(1 << service) != 0 || self.port.has_audience()
+    }
+
     #[inline]
     pub fn publish(
         &mut self,

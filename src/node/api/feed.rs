@@ -18,6 +18,10 @@ const MAX_SPARE_BATCHES: usize = 8;
 const MIN_BUFFER: usize = 64 << 10;
 /// How long a subscriber whose buffer is half full may hold publishers back, to halve that again.
 const PATIENCE: Duration = Duration::from_millis(250);
+/// Where others subscribe too, it may do that for one part in this many of the time,
+const HOLD_SHARE: u32 = 4;
+/// taken over about this long. More would have their deliveries fall ever further behind.
+const HOLD_PERIOD: Duration = Duration::from_secs(4);
 /// When to try again if the subscriber has the lock.
 const LOCK_RETRY: Duration = Duration::from_micros(50);
 /// Misses from more origins than this are reported together, without an origin.
@@ -98,8 +102,11 @@ impl Queue {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Pace {
     KeepingUp,
-    /// Publishers wait for it, at most until then.
-    CatchingUp(Tick),
+    /// Publishers wait for it.
+    CatchingUp {
+        since: Tick,
+        until: Tick,
+    },
     /// It took too long, and nobody waits for it again until it has read everything.
     LeftBehind,
 }
@@ -114,6 +121,8 @@ pub(super) struct Feed {
     /// What has found no room, by origin. While there is any, nothing else is queued.
     missed: BTreeMap<Option<NodeId>, Option<u64>>,
     pace: Pace,
+    /// When the time that it has held others back will have been made up for.
+    in_debt_until: Tick,
     /// Messages that found no room, and neighbour events that did, since the service last asked.
     pub dropped: (u64, u64),
 }
@@ -128,6 +137,7 @@ impl Feed {
             queued: 0,
             missed: BTreeMap::new(),
             pace: Pace::KeepingUp,
+            in_debt_until: Tick::ZERO,
             dropped: (0, 0),
         }
     }
@@ -138,7 +148,7 @@ impl Feed {
 
     #[inline]
     pub fn is_catching_up(&self) -> bool {
-        matches!(self.pace, Pace::CatchingUp(_))
+        matches!(self.pace, Pace::CatchingUp { .. })
     }
 
     /// The bytes that wait for the subscriber, and the most that may.
@@ -184,13 +194,14 @@ impl Feed {
     }
 
     /// Hands over what has gathered. Returns when it must be called again, at the latest.
-    pub fn flush(&mut self, now: Tick) -> Tick {
+    /// `is_alone` says that this is the node's only subscriber.
+    pub fn flush(&mut self, now: Tick, is_alone: bool) -> Tick {
         let is_idle = self.open.is_empty() && self.changes.is_empty() && self.missed.is_empty();
         if is_idle && self.pace == Pace::KeepingUp {
             return Tick::NEVER;
         }
-        if matches!(self.pace, Pace::CatchingUp(until) if until <= now) {
-            self.pace = Pace::LeftBehind;
+        if matches!(self.pace, Pace::CatchingUp { until, .. } if until <= now) {
+            self.set_pace(now, Pace::LeftBehind, is_alone);
         }
         let mailbox = self.mailbox.clone();
         let Ok(mut queue) = mailbox.queue.try_lock() else {
@@ -202,7 +213,7 @@ impl Feed {
         if (self.pace == Pace::LeftBehind && was_emptied)
             || (self.is_catching_up() && queue.bytes <= low_mark)
         {
-            self.pace = Pace::KeepingUp;
+            self.set_pace(now, Pace::KeepingUp, is_alone);
         }
         let has_room = queue.bytes <= low_mark;
         self.hand_over(&mut queue, has_room);
@@ -214,14 +225,24 @@ impl Feed {
         drop(queue);
         wait::wake(task);
         match self.pace {
-            Pace::CatchingUp(until) => until,
+            Pace::CatchingUp { until, .. } => until,
             _ => Tick::NEVER,
         }
     }
 
     fn note_backlog(&mut self, now: Tick, bytes: usize) {
         if self.pace == Pace::KeepingUp && bytes >= self.capacity / 2 {
-            self.pace = Pace::CatchingUp(now + PATIENCE);
+            let credit = HOLD_PERIOD.saturating_sub(self.in_debt_until - now) / HOLD_SHARE;
+            self.pace = Pace::CatchingUp { since: now, until: now + PATIENCE.min(credit) };
+        }
+    }
+
+    fn set_pace(&mut self, now: Tick, pace: Pace, is_alone: bool) {
+        if let Pace::CatchingUp { since, until } = std::mem::replace(&mut self.pace, pace)
+            && !is_alone
+        {
+            self.in_debt_until =
+                self.in_debt_until.max(since) + (now.min(until) - since) * HOLD_SHARE;
         }
     }
 
@@ -252,5 +273,43 @@ impl Drop for Feed {
         let task = queue.task.take();
         drop(queue);
         wait::wake(task);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Offers twice what a subscriber reads, for 40 s of made-up time. Returns the share of it for
+    /// which deliveries were held back, and the messages that were dropped.
+    fn overload(is_alone: bool) -> (f64, u64) {
+        const MILLISECONDS: u64 = 40_000;
+        let mailbox = Arc::<Mailbox>::default();
+        let mut feed = Feed::new(mailbox.clone(), 1 << 20);
+        let (payload, mut held) = (vec![0; BATCH_BYTES], 0);
+        for millisecond in 0..MILLISECONDS {
+            let now = Tick::ZERO + Duration::from_millis(millisecond);
+            if feed.is_catching_up() {
+                held += 1;
+            } else {
+                feed.push_message(NodeId::default(), &Message::new("a", &payload));
+            }
+            feed.flush(now, is_alone);
+            if millisecond % 2 == 0 {
+                mailbox.lock().pop();
+            }
+        }
+        (f64::from(held) / MILLISECONDS as f64, feed.dropped.0)
+    }
+
+    #[test]
+    fn a_lone_subscriber_sets_the_pace_and_misses_nothing() {
+        assert_eq!(overload(true).1, 0);
+    }
+
+    #[test]
+    fn a_subscriber_that_stays_slow_gets_gaps_rather_than_hold_others_back() {
+        let (held, dropped) = overload(false);
+        assert!(held < 0.3 && dropped > 0, "held for {held} of the time, dropped {dropped}");
     }
 }

@@ -40,6 +40,8 @@ struct Feeds {
     /// The last subject and the feeds that it went to, since messages come in runs.
     route: (Vec<u8>, Vec<u32>),
     is_behind: bool,
+    /// Whether the whole node has just one subscriber.
+    is_alone: bool,
     drops: ApiDrops,
 }
 
@@ -59,7 +61,7 @@ impl Feeds {
         for target in targets {
             let (feed, _) = &mut self.all[*target as usize];
             if feed.push_message(origin, message) {
-                feed.flush(now);
+                feed.flush(now, self.is_alone);
                 self.is_behind |= feed.is_catching_up();
             }
         }
@@ -74,7 +76,7 @@ impl Feeds {
         let (mut next, mut abandoned) = (Tick::NEVER, None);
         self.is_behind = false;
         for (id, (feed, _)) in &mut self.all {
-            next = next.min(feed.flush(now));
+            next = next.min(feed.flush(now, self.is_alone));
             self.is_behind |= feed.is_catching_up();
             let (messages, events) = std::mem::take(&mut feed.dropped);
             self.drops.slow_subscriber += messages;
@@ -102,6 +104,7 @@ impl ApiService {
             index: Index::new(),
             route: Default::default(),
             is_behind: false,
+            is_alone: false,
             drops: ApiDrops::default(),
         };
         Self { id, intakes: Vec::new(), feeds, neighbors, is_draining: false }
@@ -151,6 +154,7 @@ impl Service for ApiService {
         while let Some(change) = self.neighbors.poll() {
             self.feeds.each().for_each(|feed| feed.push_change(change.clone()));
         }
+        self.feeds.is_alone = self.feeds.all.len() == 1 && !cx.has_other_subscribers();
         let has_more = self.publish(cx);
         let next = self.feeds.flush(cx.now);
         if has_more && !self.feeds.is_behind { cx.now } else { next }

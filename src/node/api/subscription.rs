@@ -39,7 +39,7 @@ pub enum Event<'a> {
 /// A stream of [`Event`]s. [`Node::subscribe`](crate::Node::subscribe) makes one; dropping it
 /// unsubscribes. When the node stops, it yields what it still holds, and ends.
 ///
-/// A subscriber that falls behind holds publishers back for a quarter of a second at most. After
+/// A subscriber that falls behind holds publishers back for at most 250 ms at a time. After
 /// that, what does not fit its buffer is reported to it as a gap.
 ///
 /// ```
