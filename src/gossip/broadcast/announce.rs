@@ -11,7 +11,7 @@ use crate::gossip::link::{Link, LinkId, MAX_CONTROL};
 use crate::time::Tick;
 
 /// Heads that each peer is told in one interval, however little data there is.
-const MIN_HEADS: usize = 8;
+const MIN_HEADS: usize = 6;
 /// About what one head takes on the wire.
 const HEAD_COST: f64 = 15.0;
 

@@ -4,6 +4,7 @@
 use super::frame::{Frame, Head};
 use super::peers::PeerIndex;
 use super::retention::Held;
+use super::signal::Signal;
 use super::stream::{LOOK_AHEAD, Slot};
 use super::tree::mix;
 use super::{Broadcast, throttle};
@@ -118,7 +119,9 @@ impl Broadcast {
             return retained.start.max(cursor + 1);
         }
         cx.counters.broadcast.left_behind += 1;
-        retained.start.midpoint(retained.end).max(cursor + 1)
+        let upto = retained.start.midpoint(retained.end).max(cursor + 1);
+        self.peers.signal(cx, index, stream.id, Signal::Decline { upto, head: stream.head });
+        upto
     }
 
     /// Sends the first frame of a range again, and puts the rest back.

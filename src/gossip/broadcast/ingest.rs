@@ -37,7 +37,12 @@ impl Inlet for Broadcast {
         if let Some(slot) = self.admit(cx, sender, frame) {
             match &mut self.screening {
                 None => self.accept(cx, slot, sender, frame),
-                Some(screening) => screening.push(cx, sender, frame),
+                Some(screening) => {
+                    if !screening.push(sender, frame) {
+                        cx.counters.broadcast_drops.hook_backlog += 1;
+                        self.note_dropped(cx, sender, frame);
+                    }
+                }
             }
         }
     }
@@ -55,6 +60,7 @@ impl Broadcast {
         let head = frame.head;
         if head.age.get() > self.max_age {
             cx.counters.broadcast_drops.too_old += 1;
+            self.note_dropped(cx, sender, frame);
             return None;
         }
         let Some(slot) = self.streams.find(head.stream.get()) else {
@@ -75,6 +81,26 @@ impl Broadcast {
             Verdict::TooOld => drops.too_old += 1,
         }
         None
+    }
+
+    /// Treats a frame that had to be dropped as announced, so that it is asked for again or becomes
+    /// a gap even if it was the stream's last.
+    #[cold]
+    fn note_dropped(&mut self, cx: &Context, sender: Sender, frame: Frame<'_>) {
+        let (from, end) = (self.peers.of_link(sender.link), frame.head.seqs().end);
+        let Some(slot) = self.streams.find(frame.head.stream.get()) else { return };
+        let stream = &mut self.streams[slot];
+        if !stream.is_flood
+            && !stream.is_own
+            && from != PeerIndex::NONE
+            && end > stream.window.end()
+        {
+            let edge = stream.edge(from);
+            edge.their_end = edge.their_end.max(end);
+            if stream.awaited.is_none() {
+                self.await_head(cx, slot, from, end);
+            }
+        }
     }
 
     /// Whether this cluster has only the part of a stream that its filter lets in.

@@ -140,13 +140,15 @@ pub struct Screening {
 }
 
 impl Screening {
-    pub fn push(&mut self, cx: &mut Context, sender: Sender, frame: Frame<'_>) {
+    /// Returns false when there is no room.
+    pub fn push(&mut self, sender: Sender, frame: Frame<'_>) -> bool {
         if self.outstanding > 4 * BACKLOG {
-            return cx.counters.broadcast_drops.hook_backlog += 1;
+            return false;
         }
         self.next.push(sender, frame);
         self.next.charge += frame.bytes.len();
         self.outstanding += frame.bytes.len();
+        true
     }
 
     /// The window to offer peers.

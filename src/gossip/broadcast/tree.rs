@@ -56,7 +56,11 @@ impl Broadcast {
             Signal::Ask => self.tell_soon(from, slot, true),
             Signal::Head { end, way } => self.handle_head(cx, slot, from, end, way),
             Signal::Graft { from: seq } => self.handle_graft(cx, slot, from, seq),
-            Signal::Prune => stream.edge(from).is_eager = false,
+            Signal::Prune => {
+                // Its new parent may never get what was still to be sent from here.
+                stream.edge(from).is_eager = false;
+                self.tell_soon(from, slot, false);
+            }
             Signal::Want { from: start, to } => self.handle_want(cx, slot, from, start..to),
             Signal::Decline { upto, head } => self.handle_decline(cx, slot, from, upto, head),
         }

@@ -349,7 +349,8 @@ impl Channel {
         let end = room.len() - TAG_LEN;
         let frames = &mut room[HEADER_LEN..end];
         let mut packet = Writer::new(frames, &mut self.overhang, &mut self.recovery.tickets);
-        if self.received.ack_due() != Tick::NEVER && !is_size_probe {
+        // One that is nearly due rides along, which saves it a packet of its own.
+        if self.received.ack_due() <= cx.now + MAX_ACK_DELAY / 3 && !is_size_probe {
             self.ack.clear();
             self.received.write_ack(cx.now, self.offered_window, &mut self.ack);
             if packet.try_frame(protocol::ACK, &self.ack) {

@@ -185,6 +185,21 @@ fn an_outage_longer_than_retention_is_a_gap_of_exact_size_even_at_the_tail() {
 }
 
 #[test]
+fn a_last_message_that_comes_too_old_is_a_gap() {
+    let mut world = World::cluster(1, &Config::default());
+    let host = world.add(0, &Config { retention_time: secs(1), ..Config::default() }, &[0]);
+    world.network.ports[host].is_far_side = true;
+    world.cut([true; 2]);
+    world.start(host);
+    world.run_for(secs(1));
+    world.publish(0, SUBJECT, 64).unwrap();
+    world.run_for(secs(3));
+    world.cut([false; 2]);
+    world.run_for(secs(30));
+    assert_eq!((world.counters(host).broadcast.missed_messages, world.verdict()), (1, Ok(())));
+}
+
+#[test]
 fn an_outage_longer_than_memory_is_a_gap_of_unknown_size_on_both_sides() {
     let mut world = World::cluster(
         8,
