@@ -32,7 +32,7 @@ pub(super) fn render(snapshot: &Snapshot) -> Result<String, fmt::Error> {
     families.add_gateways(&snapshot.status);
     snapshot.status.lanes.iter().for_each(|lane| families.add_lane(lane));
     for Count { name, help, label, value } in &snapshot.counts {
-        let labels = Vec::from_iter(label.clone());
+        let labels = owned(label.as_ref().map(|(name, value)| (&**name, &**value)).as_slice());
         families.add(MetricType::Counter, name, help, labels, *value as f64);
     }
     for gauge in &snapshot.gauges {
