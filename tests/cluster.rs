@@ -2,7 +2,7 @@
 
 pub mod support;
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::UdpSocket;
 use std::process::Stdio;
 use std::sync::mpsc;
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use rand::{Rng, RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use support::load::{assert_complete, stop, subscribers, wait_flow};
+use support::load::{assert_complete, failures, stop, subscribers, wait_flow};
 use support::nats::Reply;
 use support::{Node, PATIENCE, Process, bruit, cluster, output, wait_until};
 
@@ -103,9 +103,11 @@ fn eight_mixed_nodes_flood_a_file_once_and_again_after_the_seed_is_killed() {
 fn an_idle_member_uses_under_a_hundredth_of_a_core_and_32_mib() {
     let nodes = cluster(6, &["--shards=2"]);
     let process = nodes[3].process();
+    // The target is for the optimised build. A debug build must still show that it sleeps.
+    let limit = if cfg!(debug_assertions) { 0.05 } else { 0.01 };
     let mut shares = Vec::new();
     // Joining costs more than idling, and takes as long as the machine's load makes it.
-    while shares.last().is_none_or(|share| *share >= 0.01) {
+    while shares.last().is_none_or(|share| *share >= limit) {
         assert!(shares.len() < 10, "shares of a core, two seconds each: {shares:?}");
         let (before, start) = (process.cpu_time().unwrap(), Instant::now());
         std::thread::sleep(Duration::from_secs(2));
@@ -138,7 +140,7 @@ fn every_size_up_to_the_limit_arrives_and_one_byte_more_is_refused() {
         assert_eq!(publisher.read(), Reply::Line("-ERR 'Maximum Payload Violation'".into()));
         nodes[1].client().publish("sized", "after");
         assert_eq!(subscriber.receive().payload, b"after");
-        assert_eq!(nodes.iter().map(Node::failures).sum::<f64>(), 0.0);
+        assert_eq!(failures(&nodes), 0.0);
     }
 }
 
@@ -184,7 +186,29 @@ fn a_subscriber_that_stops_reading_is_cut_off_and_the_others_lose_nothing() {
     wait_flow(&subscribers, 500);
     assert_complete(&subscribers, stop([publisher]));
     while stuck.read() != Reply::Closed {}
-    assert_eq!(nodes.iter().map(Node::failures).sum::<f64>(), 0.0);
+    assert_eq!(failures(&nodes), 0.0);
+}
+
+#[test]
+fn a_subscriber_that_reads_too_slowly_is_cut_off_before_the_others_lose_anything() {
+    let flags = ["--client-max-pending=1MiB", "--client-stall-rate=100KiB", "--slowdown-floor=1"];
+    let nodes = cluster(2, &flags);
+    let subscribers = subscribers(&nodes[1..], 1);
+    let mut slow = nodes[1].client();
+    slow.subscribe("load.>");
+    let publisher = nodes[0].publisher(0, 8192, 1000);
+    // A fifth of what is offered, and far more than the rate that earns it a wait.
+    let mut chunk = vec![0; 16 << 10];
+    let start = Instant::now();
+    while nodes[1].metric(r#"bruit_client_closes_total{reason="slow_consumer"}"#) == 0.0 {
+        assert!(start.elapsed() < PATIENCE, "it was never cut off");
+        for _ in 0..10 {
+            // The read fails once it has been cut off.
+            let _ = slow.stream().read_exact(&mut chunk);
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+    assert_complete(&subscribers, stop([publisher]));
 }
 
 /// Bytes that no port expects: empty, cut short, random, deeply nested and with huge lengths.

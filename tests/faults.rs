@@ -8,18 +8,14 @@ pub mod support;
 
 use std::time::{Duration, Instant};
 
-use bruit::gossip::Bearer;
+use bruit::gossip::{Bearer, LaneStatus, LinkStatus};
 use support::load::{
-    Publisher, assert_accounted_for, assert_complete, delivery_rate, longest_pause, stop,
-    subscribers, wait_flow,
+    Publisher, assert_accounted_for, assert_complete, busiest, delivery_rate, failures,
+    longest_pause, stop, subscribers, wait_flow,
 };
-use support::{Network, Node, Process, Signal, cluster, command, program, wait_until};
+use support::{Host, Network, Node, Process, Signal, cluster, command, program, wait_until};
 
 const SECOND: Duration = Duration::from_secs(1);
-
-fn failures(nodes: &[Node]) -> f64 {
-    nodes.iter().map(Node::failures).sum()
-}
 
 /// Ten nodes lose 5% of their packets, and the three that relay most are killed. Returns the
 /// longest pause at a survivor.
@@ -32,10 +28,9 @@ fn kill_three_under_loss(rate: u64, seconds: u64) -> Option<Duration> {
     let publishers = [sources[0].publisher(0, 64, rate), sources[1].publisher(1, 700, rate)];
     wait_flow(&watchers, 2 * rate * seconds);
 
-    let forwarded = |node: &Node| node.metric("bruit_gossip_forwarded_messages_total") as u64;
     let mut victims = Vec::new();
     for _ in 0..3 {
-        let busiest = (0..nodes.len()).max_by_key(|index| forwarded(&nodes[*index]))?;
+        let busiest = busiest(&nodes);
         victims.push((nodes.remove(busiest), watchers.remove(busiest)));
     }
     victims.iter().for_each(|(node, _)| node.signal(Signal::SIGKILL));
@@ -70,8 +65,7 @@ fn freeze_one_of_ten(rate: Option<u64>, span: Duration) -> f64 {
     std::thread::sleep(span / 2);
     let before = delivery_rate(&watchers, span);
 
-    let forwarded = |node: &Node| node.metric("bruit_gossip_forwarded_messages_total") as u64;
-    let busiest = (0..nodes.len()).max_by_key(|index| forwarded(&nodes[*index])).unwrap();
+    let busiest = busiest(&nodes);
     let frozen = [watchers.remove(busiest)];
     nodes[busiest].signal(Signal::SIGSTOP);
     let during = delivery_rate(&watchers, span);
@@ -164,9 +158,8 @@ fn a_node_that_was_stopped_until_it_was_given_up_blames_nobody_and_catches_up() 
     nodes[3].signal(Signal::SIGCONT);
     wait_flow(&watchers, 100);
     wait_until("it to be linked again on every lane", || {
-        let is_linked = |lane: &bruit::gossip::LaneStatus| {
-            lane.links.iter().any(|link| link.peer.address == address)
-        };
+        let is_linked =
+            |lane: &LaneStatus| lane.links.iter().any(|link| link.peer.address == address);
         let lanes: Vec<_> = nodes[..3].iter().map(Node::lanes).collect();
         (0..lanes[0].len()).all(|lane| lanes.iter().any(|node| is_linked(&node[lane])))
     });
@@ -263,6 +256,82 @@ fn a_path_that_silently_shrinks_to_1280_bytes_loses_nothing() {
     assert_complete(&watchers, stop(publishers));
     assert!(nodes.iter().all(|node| node.metric("bruit_link_black_holes_total") > 0.0));
     assert_eq!(failures(&nodes), 0.0);
+}
+
+#[test]
+fn a_host_whose_interface_flaps_shrinks_and_refuses_udp_loses_nothing() {
+    let Some(network) = Network::create() else { return };
+    let hosts = [network.host(), network.host()];
+    let seed = hosts[0].node(&["--lanes=2", "--io=uring"]);
+    let nodes = [hosts[1].node(&["--lanes=2", "--io=epoll", &seed.as_seed()]), seed];
+    let watchers = subscribers(&nodes, 2);
+    let publishers = [nodes[0].publisher(0, 5000, 200), nodes[1].publisher(1, 5000, 200)];
+    let on_both = |lines: &[&str]| {
+        wait_flow(&watchers, 100);
+        for line in lines {
+            hosts.iter().for_each(|host| drop(host.run(line)));
+        }
+    };
+    // Each of these makes sends fail at once, with another error.
+    on_both(&["ip link set eth0 down", "ip link set eth0 up"]);
+    on_both(&["ip link set eth0 mtu 1300"]);
+    on_both(&[
+        "nft add table inet wall",
+        "nft add chain inet wall out { type filter hook output priority 0 ; }",
+        "nft add rule inet wall out meta l4proto udp drop",
+    ]);
+    wait_flow(&watchers, 100);
+    assert_complete(&watchers, stop(publishers));
+    assert!(nodes.iter().all(|node| node.metric("bruit_io_drops_total") > 0.0));
+}
+
+#[test]
+fn a_split_that_outlasts_retention_heals_unaided_and_is_reported_to_the_message() {
+    let Some(network) = Network::create() else { return };
+    let (hosts, nodes) = network.cluster(6, &["--lanes=2", "--retention-time=2s"]);
+    let watchers = subscribers(&nodes, 2);
+    let publishers = [nodes[1].publisher(0, 64, 200), nodes[4].publisher(1, 64, 200)];
+    wait_flow(&watchers, 100);
+
+    let halves = [&hosts[..3], &hosts[3..]];
+    for (half, other) in [(halves[0], halves[1]), (halves[1], halves[0])] {
+        let rule = format!("ip saddr {}-{}", other[0].ip, other[2].ip);
+        half.iter().for_each(|host| host.drop_incoming(&rule));
+    }
+    wait_until("the halves to give each other up", || {
+        let is_across =
+            |link: &LinkStatus| halves[0].iter().any(|host| host.ip == link.peer.address.ip());
+        !nodes[3..].iter().flat_map(Node::links).any(|link| is_across(&link))
+    });
+    hosts.iter().for_each(Host::heal);
+    wait_until("every subscriber to be told", || {
+        watchers.iter().all(|each| each.seen().missed > 0)
+    });
+    wait_flow(&watchers, 100);
+    assert_accounted_for(&watchers, stop(publishers));
+}
+
+#[test]
+#[ignore = "the full form, which is timed"]
+fn the_rest_keep_nine_tenths_of_their_rate_while_one_of_ten_has_a_slow_link() {
+    const RATE: u64 = 3000;
+    for direction in ["uplink", "downlink"] {
+        let Some(network) = Network::create() else { return };
+        let (hosts, nodes) = network.cluster(10, &["--lanes=1"]);
+        let mut watchers = subscribers(&nodes[..9], 1);
+        let publisher = nodes[9].publisher(0, 1000, RATE);
+        wait_flow(&watchers, RATE);
+        let slow = busiest(&nodes[..9]);
+        watchers.remove(slow);
+        match direction {
+            "uplink" => hosts[slow].limit(8),
+            _ => hosts[slow].drop_incoming("limit rate over 300 kbytes/second"),
+        }
+        let rates: Vec<f64> = (0..20).map(|_| delivery_rate(&watchers, SECOND)).collect();
+        assert_complete(&watchers, stop([publisher]));
+        println!("with a slow {direction}, each second brought {rates:.0?}");
+        assert!(rates.iter().sum::<f64>() >= 0.9 * 20.0 * RATE as f64);
+    }
 }
 
 #[test]

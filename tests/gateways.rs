@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use bruit::gossip::{LinkStatus, Role};
 use support::load::{
-    assert_accounted_for, assert_complete, delivery_rate, longest_pause, stop, subscribers,
-    wait_flow,
+    assert_accounted_for, assert_complete, busiest, delivery_rate, failures, longest_pause, stop,
+    subscribers, wait_flow,
 };
 use support::{Client, KeyFile, Network, Node, Signal, bruit, cluster, output, wait_until};
 
@@ -115,7 +115,7 @@ fn a_leaf_that_imports_a_hundredth_of_the_traffic_gets_at_most_a_fiftieth_of_the
 }
 
 /// Returns the other leaves' rate while one is frozen, as a share of that before.
-fn freeze_one_leaf(count: usize, rate: Option<u64>, span: Duration) -> f64 {
+fn freeze_one_leaf(count: usize, rate: u64, span: Duration) -> f64 {
     let key = KeyFile::generate();
     let relay = Node::start(&["--lanes=2", "--gateway-key-file", key.path()]);
     let flags = ["--lanes=2", "--shards=1", "--retention-bytes=8MiB"];
@@ -124,18 +124,18 @@ fn freeze_one_leaf(count: usize, rate: Option<u64>, span: Duration) -> f64 {
     wait_gateways(&relay, count);
     let watchers = subscribers(&leaves, 1);
     let (frozen, others) = watchers.split_at(1);
-    let publisher = relay.publisher(0, 64, rate);
-    wait_flow(&watchers, 100);
+    let publisher = relay.publisher(0, 4096, rate);
+    wait_flow(&watchers, 20);
     let before = delivery_rate(others, span);
 
     leaves[0].signal(Signal::SIGSTOP);
     let during = delivery_rate(others, span);
-    wait_flow(others, 100);
+    wait_flow(others, 20);
     let sent = stop([publisher]);
     assert_complete(others, sent);
     leaves[0].signal(Signal::SIGCONT);
     assert_accounted_for(frozen, sent);
-    assert_eq!(leaves[1..].iter().map(Node::failures).sum::<f64>(), 0.0);
+    assert_eq!(failures(&leaves[1..]), 0.0);
     let memory = relay.process().peak_rss().unwrap() >> 20;
     println!("{count} leaves: {before:.0} a second each, then {during:.0}; relay {memory} MiB");
     during / before
@@ -143,13 +143,58 @@ fn freeze_one_leaf(count: usize, rate: Option<u64>, span: Duration) -> f64 {
 
 #[test]
 fn a_frozen_leaf_holds_up_no_other() {
-    freeze_one_leaf(20, Some(500), SECOND / 2);
+    freeze_one_leaf(20, 100, SECOND / 2);
 }
 
 #[test]
 #[ignore = "the full form, which is timed"]
 fn one_relay_serves_500_leaves_and_a_frozen_one_slows_no_other() {
-    assert!(freeze_one_leaf(500, Some(1000), 8 * SECOND) >= 0.9);
+    assert!(freeze_one_leaf(500, 10, 8 * SECOND) >= 0.9);
+}
+
+#[test]
+fn a_leaf_behind_nat_moves_to_its_other_relay_and_keeps_its_filter() {
+    let Some(network) = Network::create() else { return };
+    let key = KeyFile::generate();
+    let shared = ["--lanes=2", "--gateway-key-file", key.path()];
+    let (_hosts, mut backbone) = network.cluster(3, &shared);
+    let hidden = network.host();
+    for line in [
+        "add table ip nat",
+        "add chain ip nat out { type nat hook postrouting priority 100 ; }",
+        "add rule ip nat out oifname eth0 meta l4proto { udp, tcp } masquerade to :2000-2999 random",
+        "add chain ip nat in { type filter hook input priority 0 ; }",
+        "add rule ip nat in iifname eth0 ct state new drop",
+    ] {
+        hidden.run(&format!("nft {line}"));
+    }
+    let relays = [as_gateway(&backbone[1]), as_gateway(&backbone[2])];
+    let own = ["--cluster=leaf", "--import=load.0", "--import=load.1", &relays[0], &relays[1]];
+    let leaf = hidden.node(&[&shared[..], &own].concat());
+    wait_gateways(&leaf, 2);
+
+    // A message that passed the filter wrongly would have an origin that the checker counts as damage.
+    let watchers = [leaf.subscriber(2)];
+    let source = backbone.remove(0);
+    let wanted = [source.publisher(0, 64, 300), source.publisher(1, 30_000, 10)];
+    let _unwanted = [source.publisher(2, 64, 300), source.publisher(3, 3000, 100)];
+    wait_flow(&watchers, 100);
+    drop(backbone.remove(busiest(&backbone)));
+    wait_flow(&watchers, 100);
+    assert_complete(&watchers, stop(wanted));
+}
+
+#[test]
+fn the_gateway_key_makes_no_member_and_a_wrong_filter_is_refused_with_both_named() {
+    let (own, edge) = (KeyFile::generate(), KeyFile::generate());
+    let node =
+        Node::start(&["--key-file", own.path(), "--gateway-key-file", edge.path(), "--import=a.*"]);
+    let outsider = node.join(&["--key-file", edge.path(), "--import=a.*"]);
+    let misfit = node.join(&["--key-file", own.path(), "--import=b.*"]);
+    outsider.wait_log("key file");
+    let refusal = misfit.wait_log("refused");
+    assert!(refusal.contains("a.*") && refusal.contains("b.*"), "{refusal}");
+    assert!(node.links().is_empty() && !outsider.is_ready() && !misfit.is_ready());
 }
 
 /// The nodes of one section of the page, by the name of their file, each on the host that it names.

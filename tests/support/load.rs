@@ -49,6 +49,19 @@ impl Node {
     }
 }
 
+/// How many neighbours and gateways these nodes have declared dead, between them.
+#[track_caller]
+pub fn failures(nodes: &[Node]) -> f64 {
+    nodes.iter().map(Node::failures).sum()
+}
+
+/// The place of the node that has passed on most messages.
+#[track_caller]
+pub fn busiest(nodes: &[Node]) -> usize {
+    let forwarded = |node: &Node| node.metric("bruit_gossip_forwarded_messages_total") as u64;
+    (0..nodes.len()).max_by_key(|index| forwarded(&nodes[*index])).expect("there is one")
+}
+
 /// A subscriber on each node.
 #[track_caller]
 pub fn subscribers(nodes: &[Node], origins: u32) -> Vec<Subscriber> {
