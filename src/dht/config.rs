@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::settings::{Invalid, Settings, Size, settings};
+use crate::settings::{HostPort, Invalid, Settings, Size, Value, settings};
 
 const MINUTE: Duration = Duration::from_secs(60);
 const DAY: Duration = Duration::from_hours(24);
@@ -17,7 +17,7 @@ settings! {
         /// addresses, this keeps replies coming from one.
         dht_ipv6: Option<SocketAddr> = None,
         /// A DHT node to join through, as HOST:PORT. There is no built-in router.
-        dht_bootstrap: Vec<String> = Vec::new(),
+        dht_bootstrap: Vec<HostPort> = Vec::new(),
         /// Finds seeds through the DHT, and announces this relay there, under a name derived from
         /// the cluster key. The DHT nodes that store it learn the relay's address.
         dht_seeds: bool = false,
@@ -51,8 +51,12 @@ impl Config {
     /// Checks each setting, and that they fit together.
     pub fn check(&self) -> Result<(), Invalid> {
         self.check_ranges()?;
+        for node in &self.dht_bootstrap {
+            let invalid = |reason| Invalid { name: "dht_bootstrap".into(), reason };
+            HostPort::parse(&node.to_string()).map_err(invalid)?;
+        }
         let timeouts = Duration::from_millis(10)..=Duration::from_secs(3);
-        let needs_dht = "needs dht, the address that the DHT node listens on";
+        let needs_dht = "needs --dht, the address that the DHT node listens on";
         let faults = [
             ("dht_bootstrap", self.dht.is_none() && !self.dht_bootstrap.is_empty(), needs_dht),
             ("dht_seeds", self.dht.is_none() && self.dht_seeds, needs_dht),
@@ -60,7 +64,7 @@ impl Config {
                 "dht_ipv6",
                 self.dht_ipv6
                     .is_some_and(|v6| v6.is_ipv4() || !self.dht.is_some_and(|v4| v4.is_ipv4())),
-                "must be an IPv6 address, beside an IPv4 one in dht",
+                "must be an IPv6 address, beside an IPv4 one in --dht",
             ),
             (
                 "dht_rate_limit",

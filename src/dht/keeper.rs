@@ -18,8 +18,8 @@ use crate::time::Tick;
 const MAX_RUNNING: usize = 64;
 const MAX_WAITING: usize = 4096;
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(5);
-/// The stores are swept once in this many rounds of housekeeping.
-const ROUNDS_PER_SWEEP: usize = 12;
+/// The stores are swept once in this time, a stripe in each turn.
+const SWEEP_PERIOD: Duration = Duration::from_mins(1);
 const PINGS_PER_ROUND: usize = 8;
 /// Keeps a small network, where every search asks every node, within other clients' rate limits.
 const CHORE_SPACING: Duration = Duration::from_millis(500);
@@ -48,7 +48,8 @@ pub(super) struct Keeper {
     next_join: Tick,
     lonely_joins: u32,
     next_housekeeping: Tick,
-    rounds: usize,
+    next_sweep: Tick,
+    next_stripe: usize,
 }
 
 impl Keeper {
@@ -68,7 +69,8 @@ impl Keeper {
             next_join: now,
             lonely_joins: 0,
             next_housekeeping: now + HOUSEKEEPING_INTERVAL,
-            rounds: 0,
+            next_sweep: now,
+            next_stripe: 0,
             rpc,
         }
     }
@@ -123,6 +125,9 @@ impl Keeper {
         if now >= self.next_housekeeping {
             self.keep_house(now);
         }
+        if now >= self.next_sweep {
+            self.sweep_a_stripe(now);
+        }
         if now >= self.next_chore && self.chore.is_none() {
             self.start_chore(now);
         }
@@ -133,7 +138,8 @@ impl Keeper {
         let wakes = self.running.values().map(|operation| operation.wake);
         let chore = if self.chore.is_none() { self.next_chore } else { Tick::NEVER };
         let has_room = self.running.len() < MAX_RUNNING && !self.waiting.is_empty();
-        let own = if has_room { now } else { chore.min(self.next_housekeeping) };
+        let own =
+            if has_room { now } else { chore.min(self.next_housekeeping).min(self.next_sweep) };
         self.deadline = wakes.fold(own.min(self.rpc.next_timer()), Tick::min);
     }
 
@@ -237,11 +243,17 @@ impl Keeper {
         if self.lonely_joins == 0 && self.chore.is_none() && self.is_lonely() {
             self.join_soon(now);
         }
-        let (shared, first) = (&self.rpc.shared, self.rounds % ROUNDS_PER_SWEEP);
-        let share = |stripes| (first..stripes).step_by(ROUNDS_PER_SWEEP);
-        share(shared.swarms.stripes()).for_each(|stripe| shared.swarms.sweep(stripe, now));
-        share(shared.items.stripes()).for_each(|stripe| shared.items.sweep(stripe, now));
-        self.rounds += 1;
+    }
+
+    fn sweep_a_stripe(&mut self, now: Tick) {
+        let (swarms, items) = (&self.rpc.shared.swarms, &self.rpc.shared.items);
+        match self.next_stripe.checked_sub(swarms.stripes()) {
+            None => swarms.sweep(self.next_stripe, now),
+            Some(stripe) => items.sweep(stripe, now),
+        }
+        let stripes = swarms.stripes() + items.stripes();
+        self.next_stripe = (self.next_stripe + 1) % stripes;
+        self.next_sweep = now + SWEEP_PERIOD / stripes as u32;
     }
 }
 

@@ -14,10 +14,10 @@ use super::Id;
 use super::krpc::Refusal;
 use crate::time::Tick;
 
-/// A stripe is this large at most, unless there would be over [`MAX_STRIPES`]. That bounds the
-/// time for which growing or sweeping one holds its lock.
+/// About how much a stripe holds, which bounds the time that growing or sweeping one takes.
 const STRIPE_BYTES: usize = 1 << 20;
-const MAX_STRIPES: usize = 4096;
+/// A sample looks no further than this, however large and empty the store is.
+const SAMPLED_STRIPES: usize = 64;
 
 /// What a [`Store`] holds.
 pub(super) trait Stored {
@@ -29,7 +29,8 @@ pub(super) trait Stored {
 
 struct Stripe<V> {
     /// Dense, so that it can be sampled, and walked in an order that no hash decides.
-    entries: Vec<(Id, V)>,
+    /// Boxed, so that growth moves little and leaves no large blocks behind.
+    entries: Vec<Box<(Id, V)>>,
     index: HashTable<u32>,
 }
 
@@ -48,13 +49,13 @@ pub(super) struct Store<V> {
 }
 
 impl<V: Stored> Store<V> {
-    /// What an entry is charged besides its heap: its place in a vector and an index, either of
-    /// which may just have doubled, and half as much again for the blocks that they left behind.
-    const ENTRY_BYTES: usize = 3 * (size_of::<(Id, V)>() + 6);
+    /// What an entry is charged besides its heap: its box, as the allocator rounds it, and its place
+    /// in a vector and an index, which may just have doubled and left as much again behind.
+    const ENTRY_BYTES: usize = size_of::<(Id, V)>() * 5 / 4 + 4 * (size_of::<usize>() + 6);
 
     pub fn new(capacity: usize, hasher: ahash::RandomState) -> Self {
         let stripe = || RwLock::new(Stripe { entries: Vec::new(), index: HashTable::new() }).into();
-        let count = (capacity / STRIPE_BYTES).clamp(1, MAX_STRIPES).next_power_of_two();
+        let count = (capacity / STRIPE_BYTES).next_power_of_two();
         let stripes = std::iter::repeat_with(stripe).take(count).collect();
         Self { stripes, hasher, capacity, used: CachePadded::default(), len: AtomicUsize::new(0) }
     }
@@ -102,7 +103,7 @@ impl<V: Stored> Store<V> {
         let value = create();
         self.used.fetch_add(Self::ENTRY_BYTES + value.heap_bytes(), Relaxed);
         self.len.fetch_add(1, Relaxed);
-        stripe.entries.push((*key, value));
+        stripe.entries.push(Box::new((*key, value)));
         self.index_entry(stripe, stripe.entries.len() - 1);
         Ok(())
     }
@@ -110,10 +111,10 @@ impl<V: Stored> Store<V> {
     /// Passes `take` up to `count` keys, from a place that `random` picks.
     pub fn sample(&self, random: u64, mut count: usize, mut take: impl FnMut(&Id)) {
         let first = self.stripe_of(random);
-        for number in (first..self.stripes()).chain(0..first) {
+        for number in (first..self.stripes()).chain(0..first).take(SAMPLED_STRIPES) {
             let entries = &self.reading(number).entries;
             let (head, tail) = entries.split_at(random as u32 as usize % entries.len().max(1));
-            tail.iter().chain(head).take(count).for_each(|(key, _)| take(key));
+            tail.iter().chain(head).take(count).for_each(|entry| take(&entry.0));
             count = count.saturating_sub(entries.len());
             if count == 0 {
                 return;
@@ -125,7 +126,8 @@ impl<V: Stored> Store<V> {
     pub fn sweep(&self, number: usize, now: Tick) {
         let stripe = &mut *self.writing(number);
         let (before, mut freed) = (stripe.entries.len(), 0);
-        stripe.entries.retain_mut(|(_, value)| {
+        stripe.entries.retain_mut(|entry| {
+            let value = &mut entry.1;
             let heap = value.heap_bytes();
             let keep = value.retain(now);
             freed += if keep { heap - value.heap_bytes() } else { heap + Self::ENTRY_BYTES };

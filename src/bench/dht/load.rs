@@ -183,16 +183,19 @@ impl Load {
         self.totals.delivered + self.totals.refused
     }
 
+    pub fn nodes_per_reply(&self) -> f64 {
+        self.totals.nodes_listed as f64 / self.totals.delivered as f64
+    }
+
     pub fn report(&self, report: &mut Report) {
         let totals = &self.totals;
-        let listed = totals.nodes_listed as f64 / totals.delivered as f64;
         report
             .count("offered", "offered", totals.offered)
             .count("delivered", "answered", totals.delivered)
             .count("refused", "refused", totals.refused)
             .count("lost", "lost", totals.offered.saturating_sub(self.answered()))
             .count("duplicates", "duplicates", totals.duplicates)
-            .number("nodes_per_reply", "nodes in a reply", listed, "")
+            .number("nodes_per_reply", "nodes in a reply", self.nodes_per_reply(), "")
             .rate(self.answered(), totals.elapsed)
             .latency(&totals.latency);
     }

@@ -181,6 +181,8 @@ fn measure_own(args: &Args) -> Result<Report> {
     report.number("floor_cpu_ns_per_msg", "floor: a bare reflector", costs[1], "ns");
     if let Some(rival) = costs.get(2) {
         report.number("rival_cpu_ns_per_msg", "rival", *rival, "ns");
+        let listed = subjects[2].load.nodes_per_reply();
+        report.number("rival_nodes_per_reply", "nodes in the rival's reply", listed, "");
         report.number("cpu_ratio_to_rival", "CPU against the rival's", costs[0] / rival, "×");
     }
     report.peak_rss(relay.process.peak_rss()?);

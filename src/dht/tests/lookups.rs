@@ -12,6 +12,7 @@ use crate::dht::bencode::Writer;
 use crate::dht::krpc::{Kind, MAX_DATAGRAM, Message, write_end};
 use crate::dht::query::{Query, Sender};
 use crate::dht::{Config, Contact, Id, Identity, Item, ItemKey, Request, Saved, SavedError};
+use crate::settings::Size;
 
 fn global(number: usize) -> SocketAddr {
     ([198, 18, number as u8, 1 + number as u8], 6881).into()
@@ -61,6 +62,22 @@ fn what_one_node_stores_on_the_eight_closest_any_other_finds() {
         network.ask(7, Request::Get(version(2).target(), b"salt".into())).item,
         Some(version(2))
     );
+}
+
+#[test]
+fn what_has_expired_is_freed_within_a_minute() {
+    let (dht_peer_bytes, dht_item_bytes) = (Size::mib(8), Size::mib(4));
+    let config = |number| Config { dht_peer_bytes, dht_item_bytes, ..small(host(number)) };
+    let mut network = Network::settled(1, 2, config);
+    for number in 0..30 {
+        network.ask(1, Request::Announce(name(number), None));
+        network.ask(1, Request::Put(Item::from_bytes(&name(number).0).unwrap(), None));
+    }
+    for (minutes, expected) in [(44, (30, 30)), (2, (0, 30)), (75, (0, 0))] {
+        network.run(secs(60 * minutes));
+        let status = network.hosts[0].shared.status();
+        assert_eq!((status.info_hashes, status.items), expected);
+    }
 }
 
 #[test]

@@ -12,7 +12,7 @@ use crate::io::{self, Backend, Setup, Waker};
 use crate::node::config::invalid;
 use crate::node::{Error, HostPort};
 use crate::shard::dht::{DhtService, Order};
-use crate::shard::{Names, system_lookup};
+use crate::shard::system_lookup;
 
 /// Why a DHT request failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -87,7 +87,7 @@ impl Dht {
     /// Starts a read-only node on a free port, which asks the DHT that `bootstrap` belongs to.
     pub fn connect(bootstrap: &[HostPort]) -> Result<Self, Error> {
         let on = |address: SocketAddr| {
-            let dht_bootstrap = bootstrap.iter().map(HostPort::to_string).collect();
+            let dht_bootstrap = bootstrap.to_vec();
             Self::start(&Config {
                 dht: Some(address),
                 dht_bootstrap,
@@ -102,7 +102,7 @@ impl Dht {
     /// Starts a DHT node with no relay around it, on a thread of its own. It has a new id, stores
     /// nothing on disk, and stops when the last handle is dropped.
     pub fn start(config: &Config) -> Result<Self, Error> {
-        super::check_own(config)?;
+        config.check()?;
         if config.dht.is_none() {
             return Err(invalid("dht", "must name the address to listen on").into());
         }
@@ -112,11 +112,9 @@ impl Dht {
         let mut setup = Setup::new(&io)?;
         let sockets = super::bind(&mut config, 1, &io)?.into_iter().flatten();
         let sockets: Vec<_> = sockets.map(|socket| setup.add_udp(socket)).collect();
-        let (mut rng, waker, no_thread) =
-            (rand::rng(), setup.waker(), Error::during("start a thread"));
+        let (mut rng, waker) = (rand::rng(), setup.waker());
         let shared = Shared::new(&config, Identity::generate(&mut rng).into(), 1, &mut rng);
-        let names = Names::new(&config.dht_bootstrap, &system_lookup(), &[setup.waker()])
-            .map_err(&no_thread)?;
+        let names = super::bootstrap_names(&config, &system_lookup(), setup.waker())?;
         let (service, orders) =
             DhtService::keeper(shared.clone(), super::by_family(&sockets), names, setup.waker());
 
@@ -130,7 +128,10 @@ impl Dht {
             }
             Err(error) => drop(failed.send(error)),
         };
-        thread::Builder::new().name("bruit-dht".to_owned()).spawn(run).map_err(no_thread)?;
+        thread::Builder::new()
+            .name("bruit-dht".to_owned())
+            .spawn(run)
+            .map_err(Error::during("start a thread"))?;
         failure.recv().map_or(Ok(Self::new(shared, orders, waker)), |error| Err(error.into()))
     }
 

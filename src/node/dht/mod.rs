@@ -14,10 +14,10 @@ use super::config::invalid;
 use super::faces::Site;
 use super::{Config, Error, HostPort, secrets};
 use crate::dht::{self, Identity, Saved, Shared};
-use crate::io::{SocketId, Udp, socket};
-use crate::settings::{Invalid, Value};
-use crate::shard::Names;
+use crate::io::{SocketId, Udp, Waker, socket};
+use crate::settings::Invalid;
 use crate::shard::dht::DhtService;
+use crate::shard::{Lookup, Names};
 pub use handle::{Dht, DhtError};
 pub(super) use seeds::Discovery;
 
@@ -27,7 +27,7 @@ const SAVE_INTERVAL: Duration = Duration::from_mins(5);
 const KEEPER: usize = 0;
 
 pub(super) fn check(config: &Config) -> Result<(), Invalid> {
-    check_own(&config.dht)?;
+    config.dht.check()?;
     if config.dht.dht_seeds && config.node.key_file.is_none() {
         return Err(invalid(
             "dht_seeds",
@@ -37,14 +37,9 @@ pub(super) fn check(config: &Config) -> Result<(), Invalid> {
     Ok(())
 }
 
-fn check_own(config: &dht::Config) -> Result<(), Invalid> {
-    config.check()?;
-    let check_name = |name: &String| HostPort::parse(name).map(drop);
-    config
-        .dht_bootstrap
-        .iter()
-        .try_for_each(check_name)
-        .map_err(|reason| invalid("dht_bootstrap", reason))
+fn bootstrap_names(config: &dht::Config, lookup: &Lookup, waker: Waker) -> Result<Names, Error> {
+    let names: Vec<_> = config.dht_bootstrap.iter().map(HostPort::to_string).collect();
+    Names::new(&names, lookup, &[waker]).map_err(Error::during("start a thread"))
 }
 
 /// Binds each of the DHT's addresses on every shard, and puts the real ports into `config`.
@@ -96,8 +91,7 @@ impl Face {
             sockets.into_iter().map(|socket| site.shards.claim_udp(shard, socket)).collect()
         };
         let sockets: Vec<_> = sockets.into_iter().enumerate().map(&mut claim).collect();
-        let names = Names::new(&config.dht_bootstrap, site.lookup, std::slice::from_ref(&waker));
-        let names = names.map_err(Error::during("start a thread"))?;
+        let names = bootstrap_names(&config, site.lookup, waker.clone())?;
         let (keeper, orders) =
             DhtService::keeper(shared.clone(), by_family(&sockets[KEEPER]), names, waker.clone());
         site.shards.install(KEEPER, keeper);
