@@ -1,17 +1,19 @@
 //! Counters as plain integers that one shard owns, each declared once with its name and help.
 //! Nothing is shared on the packet path: a shard copies them out when it is asked for a report.
 
+use std::borrow::Cow;
+
 use serde::{Deserialize, Serialize};
 
-/// The value of one counter when it was read.
+/// The value of one counter when it was read. Its texts are borrowed, so reading allocates none.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Count {
     /// The metric's name, without the `bruit_` prefix and the `_total` suffix.
-    pub name: String,
+    pub name: Cow<'static, str>,
     /// What it counts.
-    pub help: String,
+    pub help: Cow<'static, str>,
     /// The label, as name and value, that tells it from others of the same name.
-    pub label: Option<(String, String)>,
+    pub label: Option<(Cow<'static, str>, Cow<'static, str>)>,
     /// The count since the node started.
     pub value: u64,
 }
@@ -48,7 +50,12 @@ macro_rules! counters {
                     about: concat!($($about,)+),
                     label: labels.first().copied(),
                 };
-                $(counts.push(group.count(stringify!($name), concat!($($doc,)+), self.$name));)+
+                $(counts.push(group.count(
+                    stringify!($name),
+                    concat!($metric, "_", stringify!($name)),
+                    concat!($($doc,)+),
+                    self.$name,
+                ));)+
             }
         }
     };
@@ -62,12 +69,17 @@ pub(crate) struct Group {
 }
 
 impl Group {
-    pub fn count(&self, field: &str, help: &str, value: u64) -> Count {
-        let (name, help) = match self.label {
-            Some(_) => (self.metric.to_owned(), self.about),
-            None => (format!("{}_{field}", self.metric), help),
-        };
-        let label = self.label.map(|label| (label.to_owned(), field.to_owned()));
-        Count { name, help: help.trim().to_owned(), label, value }
+    /// `name` and `help` are the field's own, which apply when the group has no label.
+    pub fn count(
+        &self,
+        field: &'static str,
+        name: &'static str,
+        help: &'static str,
+        value: u64,
+    ) -> Count {
+        let (name, help) =
+            if self.label.is_some() { (self.metric, self.about) } else { (name, help) };
+        let label = self.label.map(|label| (label.into(), field.into()));
+        Count { name: name.into(), help: help.trim().into(), label, value }
     }
 }

@@ -143,9 +143,8 @@ impl Snapshot {
             });
         }
         for Count { name, label, value, .. } in &counts {
-            let key = label
-                .as_ref()
-                .map_or_else(|| String::from(&**name), |(_, it)| format!("{name}.{it}"));
+            let key =
+                label.as_ref().map_or_else(|| name.to_string(), |(_, it)| format!("{name}.{it}"));
             *status.counters.entry(key).or_default() += value;
         }
         for gauge in &gauges {
