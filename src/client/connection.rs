@@ -52,6 +52,8 @@ pub(super) struct Connection {
     pub has_headers: bool,
     /// Whether it takes `INFO` at any time.
     pub takes_updates: bool,
+    /// Clients end their handshake with a `PING`, and expect nothing before its answer.
+    pub has_pinged: bool,
     /// Whether TLS has been demanded and has not begun.
     pub owes_tls: bool,
     /// Set when it must be closed as soon as the message in hand has been fanned out.
@@ -80,6 +82,7 @@ impl Connection {
             wants_echo: true,
             has_headers: false,
             takes_updates: false,
+            has_pinged: false,
             owes_tls: false,
             is_overflowing: false,
             credential: None,

@@ -1,5 +1,6 @@
 //! What the server needs from whoever drives it.
 
+use crate::dedup::Key;
 use crate::gossip::{Message, PublishError};
 use crate::io::StreamId;
 
@@ -21,8 +22,14 @@ pub trait Wires {
 pub trait Host {
     /// The connections.
     fn wires(&mut self) -> &mut impl Wires;
-    /// Says that a keyed message is about to be published, so that its look-up can start.
-    fn prefetch_key(&mut self, message: &Message<'_>);
-    /// Hands a message to the cluster. False means that its key has been seen before.
-    fn publish(&mut self, lane: u8, message: &Message<'_>) -> Result<bool, PublishError>;
+    /// Hashes the key of a message that is about to be published, and starts its look-up.
+    fn prefetch_key(&mut self, message: &Message<'_>) -> Option<Key>;
+    /// Hands a message to the cluster, with what [`Host::prefetch_key`] made of it. False means that
+    /// the key has been seen before.
+    fn publish(
+        &mut self,
+        lane: u8,
+        message: &Message<'_>,
+        key: Option<Key>,
+    ) -> Result<bool, PublishError>;
 }

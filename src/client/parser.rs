@@ -52,7 +52,7 @@ pub enum Unparsed {
 }
 
 /// Reads the command that `input` starts with, and returns it with its length.
-#[inline]
+#[inline(always)]
 pub fn parse(input: &[u8], max_payload: usize) -> Result<(Command<'_>, usize), Unparsed> {
     let line = Line::read(input, MAX_LINE)?;
     let has_headers = line.verb == const { verb(b"hpub") };

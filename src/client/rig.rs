@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::parser::{Line, Words, verb};
 use super::{About, Access, Config, Host, Server, Wires, text};
+use crate::dedup::Key;
 use crate::gossip::{Message, PublishError};
 use crate::io::StreamId;
 use crate::time::Tick;
@@ -52,11 +53,18 @@ impl Host for Memory {
         self
     }
 
-    fn prefetch_key(&mut self, _: &Message<'_>) {}
+    fn prefetch_key(&mut self, message: &Message<'_>) -> Option<Key> {
+        (!message.key.is_empty()).then(Key::default)
+    }
 
-    fn publish(&mut self, _: u8, message: &Message<'_>) -> Result<bool, PublishError> {
+    fn publish(
+        &mut self,
+        _: u8,
+        message: &Message<'_>,
+        key: Option<Key>,
+    ) -> Result<bool, PublishError> {
         self.room = self.room.checked_sub(1).ok_or(PublishError::Busy)?;
-        Ok(message.key.is_empty() || self.keys.insert((message.subject.into(), message.key.into())))
+        Ok(key.is_none() || self.keys.insert((message.subject.into(), message.key.into())))
     }
 }
 

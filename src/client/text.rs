@@ -91,8 +91,17 @@ pub(super) fn write_lengths(reply: &[u8], headers: usize, payload: usize, out: &
 
 #[inline]
 fn write_number(number: usize, out: &mut Vec<u8>) {
-    out.push(b' ');
-    out.extend(itoa::Buffer::new().format(number).bytes());
+    let digit = |place| b'0' + (number / place % 10) as u8;
+    // Copies of a fixed size need no call, which counts where messages are small.
+    match number {
+        0..10 => out.extend_from_slice(&[b' ', digit(1)]),
+        10..100 => out.extend_from_slice(&[b' ', digit(10), digit(1)]),
+        100..1000 => out.extend_from_slice(&[b' ', digit(100), digit(10), digit(1)]),
+        _ => {
+            out.push(b' ');
+            out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+        }
+    }
 }
 
 /// Appends the `PUB` or `HPUB` for `message`. A key without headers goes as `Nats-Msg-Id`.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::{Context, LaneSlot, Published, Service, ShardReport};
 use crate::client::{Access, Host, Server, Wires};
 use crate::counters::Counters;
+use crate::dedup::Key;
 use crate::gossip::{self, Message, NodeId, PublishError, Role, Run};
 use crate::io::{Event, StreamId, Streams};
 use crate::time::Tick;
@@ -136,12 +137,17 @@ impl Host for Context<'_> {
     }
 
     #[inline]
-    fn prefetch_key(&mut self, message: &Message<'_>) {
-        Context::prefetch_key(self, message);
+    fn prefetch_key(&mut self, message: &Message<'_>) -> Option<Key> {
+        Context::prefetch_key(self, message)
     }
 
     #[inline]
-    fn publish(&mut self, lane: u8, message: &Message<'_>) -> Result<bool, PublishError> {
-        Context::publish(self, LaneSlot(lane), message).map(|fate| fate == Published::Fresh)
+    fn publish(
+        &mut self,
+        lane: u8,
+        message: &Message<'_>,
+        key: Option<Key>,
+    ) -> Result<bool, PublishError> {
+        self.publish_keyed(LaneSlot(lane), message, key).map(|fate| fate == Published::Fresh)
     }
 }

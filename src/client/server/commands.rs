@@ -9,6 +9,7 @@ use super::input::Stop;
 use crate::client::connection::{End, Options, Wait, error_line};
 use crate::client::parser::Command;
 use crate::client::{Host, Wires, text};
+use crate::dedup::Key;
 use crate::gossip::subject::RESERVED_PREFIX;
 use crate::gossip::{Message, PublishError};
 use crate::io::StreamId;
@@ -21,7 +22,7 @@ const JETSTREAM_ANSWER: &[u8] = br#"{"error":{"code":503,"err_code":10076,"descr
 
 /// Why a command is turned down. The connection stays open.
 #[derive(Clone, Copy)]
-enum Refusal<'a> {
+pub(super) enum Refusal<'a> {
     PublishSubject,
     Headers,
     Pattern,
@@ -32,31 +33,21 @@ enum Refusal<'a> {
 }
 
 impl Server {
-    /// Publishes a message, or refuses one whose headers are malformed. Calls `done` unless it must
-    /// be tried again.
+    /// Publishes a message or refuses it. True means that its publisher should now wait for a
+    /// subscriber. After an error, nothing has been done.
     #[inline(always)]
     pub(super) fn publish(
         &mut self,
         now: Tick,
         host: &mut impl Host,
         stream: StreamId,
-        message: Result<&Message<'_>, ()>,
-        done: impl FnOnce(),
-    ) -> Result<(), Stop> {
-        let is_held = match message {
-            Ok(message) => self.try_publish(now, host, stream, message)?,
-            Err(()) => Err(Refusal::Headers),
-        };
-        done();
-        match is_held {
-            Ok(false) => {}
-            Ok(true) => return Err(Stop::Wait(Wait::Subscribers)),
-            Err(refusal) => self.refuse(now, host.wires(), stream, refusal),
-        }
-        Ok(())
+        message: &Message<'_>,
+        key: Option<Key>,
+    ) -> Result<bool, Stop> {
+        let outcome = self.try_publish(now, host, stream, message, key)?;
+        Ok(outcome.map_err(|why| self.refuse(now, host.wires(), stream, why)) == Ok(true))
     }
 
-    /// Says whether the publisher should now wait for a subscriber.
     #[inline(always)]
     fn try_publish<'a>(
         &mut self,
@@ -64,6 +55,7 @@ impl Server {
         host: &mut impl Host,
         stream: StreamId,
         message: &Message<'a>,
+        key: Option<Key>,
     ) -> Result<Result<bool, Refusal<'a>>, Stop> {
         let Message { subject, reply, .. } = *message;
         let is_proper = self.subscriptions.resolve(subject, &mut self.connections)
@@ -86,7 +78,7 @@ impl Server {
         if let Some(opens) = account.over_quota_until(now) {
             return Err(Stop::Wait(Wait::Quota(opens + QUOTA_REST)));
         }
-        let is_fresh = match host.publish(connection.lane, message) {
+        let is_fresh = match host.publish(connection.lane, message, key) {
             Ok(is_fresh) => is_fresh,
             Err(PublishError::Busy) => return Err(Stop::Wait(Wait::Cluster)),
             Err(PublishError::BadField) => return Ok(Err(Refusal::Headers)),
@@ -140,13 +132,23 @@ impl Server {
             }
             Command::Unsubscribe { sid, limit } => self.unsubscribe(stream, sid, limit),
             Command::Ping => {
-                self.say(now, wires, stream, "PONG\r\n");
+                self.pong(now, wires, stream);
                 return Ok(());
             }
             Command::Ignored | Command::Publish(_) => return Ok(()),
         }
         self.acknowledge(now, wires, stream);
         Ok(())
+    }
+
+    fn pong(&mut self, now: Tick, wires: &mut impl Wires, stream: StreamId) {
+        self.say(now, wires, stream, "PONG\r\n");
+        let Some(connection) = self.connections.get(stream) else { return };
+        let is_first = !std::mem::replace(&mut connection.has_pinged, true);
+        // Careful clients take no addresses from the greeting, which comes before TLS.
+        if is_first && connection.takes_updates && !self.neighbours.is_empty() {
+            self.say(now, wires, stream, &self.info_line());
+        }
     }
 
     fn connect(
@@ -253,7 +255,7 @@ impl Server {
     }
 
     #[cold]
-    fn refuse(
+    pub(super) fn refuse(
         &mut self,
         now: Tick,
         wires: &mut impl Wires,

@@ -4,6 +4,7 @@
 //! follows one that has to wait, is copied.
 
 use super::Server;
+use super::commands::Refusal;
 use crate::client::connection::{End, Wait};
 use crate::client::parser::{Command, MAX_LINE, Unparsed, parse};
 use crate::client::tls::{HANDSHAKE_RECORD, Tls};
@@ -143,7 +144,8 @@ impl Server {
         };
         match command {
             Command::Publish(message) if message.headers.is_empty() => {
-                self.publish(now, host, stream, Ok(&message), || *input = &input[len..])
+                let is_held = self.publish(now, host, stream, &message, None)?;
+                step_over(input, len, is_held)
             }
             Command::Publish(_) => self.publish_with_headers(now, host, stream, input),
             other => {
@@ -161,25 +163,26 @@ impl Server {
         stream: StreamId,
         input: &mut &[u8],
     ) -> Result<(), Stop> {
-        let mut run = [(Message::default(), true, 0); LOOK_AHEAD];
+        let mut run = [(Message::default(), None, 0); LOOK_AHEAD];
         let (mut ahead, mut count) = (*input, 0);
         while count < LOOK_AHEAD
-            && let Ok((Command::Publish(mut message), len)) = parse(ahead, self.about.max_payload)
+            && let Ok((Command::Publish(message), len)) = parse(ahead, self.about.max_payload)
             && !message.headers.is_empty()
         {
-            let key = text::header_key(message.headers);
-            message.key = key.unwrap_or_default();
-            if !message.key.is_empty() {
-                host.prefetch_key(&message);
-            }
-            run[count] = (message, key.is_some(), len);
+            let Some(key) = text::header_key(message.headers) else {
+                if count > 0 {
+                    break;
+                }
+                self.refuse(now, host.wires(), stream, Refusal::Headers);
+                return step_over(input, len, false);
+            };
+            let message = message.with_key(key);
+            run[count] = (message, host.prefetch_key(&message), len);
             (ahead, count) = (&ahead[len..], count + 1);
         }
-        for (message, is_well_formed, len) in &run[..count] {
-            let message = if *is_well_formed { Ok(message) } else { Err(()) };
-            self.publish(now, host, stream, message, || *input = &input[*len..])?;
-        }
-        Ok(())
+        run[..count].iter().try_for_each(|(message, key, len)| {
+            step_over(input, *len, self.publish(now, host, stream, message, *key)?)
+        })
     }
 
     /// Puts the unused input back, and pauses, resumes or closes the connection.
@@ -233,4 +236,11 @@ impl Server {
         self.waiting = waiting;
         next
     }
+}
+
+/// Takes a publication that is done off `input`.
+#[inline(always)]
+fn step_over(input: &mut &[u8], len: usize, is_held: bool) -> Result<(), Stop> {
+    *input = &input[len..];
+    if is_held { Err(Stop::Wait(Wait::Subscribers)) } else { Ok(()) }
 }

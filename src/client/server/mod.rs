@@ -248,9 +248,13 @@ impl Server {
 
     fn send_news(&mut self, now: Tick, wires: &mut impl Wires) {
         self.has_news = false;
-        let line = self.info_line();
+        let (line, is_urgent) = (self.info_line(), self.closes_at.is_some());
         for stream in self.connections.streams() {
-            if self.connections.get(stream).is_some_and(|it| it.takes_updates) {
+            if self
+                .connections
+                .get(stream)
+                .is_some_and(|it| it.takes_updates && (it.has_pinged || is_urgent))
+            {
                 self.say(now, wires, stream, &line);
             }
         }

@@ -153,7 +153,8 @@ fn a_client_that_ignores_two_pings_is_closed_and_one_that_answers_is_kept() {
 fn clients_learn_where_to_fail_over_and_a_draining_node_serves_them_while_they_move() {
     let config = Config { client_advertise: Some("me:1".to_owned()), ..Config::default() };
     let mut rig = Rig::new(&config, Access::default());
-    let client = rig.client("SUB a 1\r\n");
+    let (client, newcomer) = (rig.client("SUB a 1\r\nPING\r\n"), rig.client(""));
+    rig.read(client);
     let old = rig.connect("CONNECT {\"verbose\":false}\r\n");
     rig.server.set_neighbours(["[::1]:2", "b:3", "b:3", "0.0.0.0:4", "c\"}:5"]);
     rig.wait(Duration::from_secs(1));
@@ -161,6 +162,8 @@ fn clients_learn_where_to_fail_over_and_a_draining_node_serves_them_while_they_m
         info(&rig.read(client))["connect_urls"],
         serde_json::json!(["me:1", "[::1]:2", "b:3"])
     );
+    let handshake = rig.ask(newcomer, "PING\r\n");
+    assert_eq!(info(handshake.strip_prefix("PONG\r\n").unwrap())["connect_urls"][2], "b:3");
 
     rig.server.drain(rig.now, &mut rig.host, crate::time::Tick::NEVER);
     let notice = info(&rig.read(client));
