@@ -91,14 +91,14 @@ pub(super) struct Account {
 
 impl Account {
     /// When the user may next publish, if that is after `now`.
-    #[inline]
+    #[inline(always)]
     pub fn over_quota_until(&self, now: Tick) -> Option<Tick> {
         let opens = |quota: &Option<Quota>| quota.as_ref().map_or(Tick::ZERO, Quota::opens);
         Some(opens(&self.messages).max(opens(&self.bytes))).filter(|opens| *opens > now)
     }
 
     /// Books one message of `size` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn charge(&self, now: Tick, size: usize) {
         if let Some(quota) = &self.messages {
             quota.charge(now, 1);
@@ -141,13 +141,13 @@ pub(super) struct Rule {
 
 impl Rule {
     /// Whether `pattern`, which may be a plain subject, lies within an allowed one and no denied one.
-    #[inline]
+    #[inline(always)]
     pub fn allows(&self, pattern: &[u8]) -> bool {
         let is_allowed = |allow: &Vec<Pattern>| allow.iter().any(|each| each.covers(pattern));
         self.allow.as_ref().is_none_or(is_allowed) && !self.denies(pattern)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn denies(&self, pattern: &[u8]) -> bool {
         self.deny.iter().any(|each| each.covers(pattern))
     }
@@ -170,6 +170,7 @@ impl TryFrom<String> for Pattern {
 
 impl Pattern {
     /// Whether every subject that `inner` matches is matched by this pattern too.
+    #[inline(never)]
     fn covers(&self, inner: &[u8]) -> bool {
         let is_open_ended = |pattern: &[u8]| pattern == b">" || pattern.ends_with(b".>");
         let outer = self.0.as_bytes();

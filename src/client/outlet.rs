@@ -104,7 +104,7 @@ impl Outlet {
         }
     }
 
-    /// Queues one whole message or line, which is `len` long and is appended by `append`.
+    /// Queues one whole message or line, which is at most `len` long and is appended by `append`.
     #[inline(always)]
     pub fn write(
         &mut self,
@@ -118,26 +118,33 @@ impl Outlet {
             self.take_stock(now, budget, wires);
         }
         let Some(queue) = wires.output(self.stream) else { return Pressure::Fine };
-        if !self.is_watched {
-            if queue.len() + len <= NEGLIGIBLE && self.tls.is_none() {
-                append(queue);
-                return Pressure::Fine;
+        let is_accounted = self.is_watched || queue.len() + len > NEGLIGIBLE || self.tls.is_some();
+        let mut is_direct = true;
+        if is_accounted {
+            if !std::mem::replace(&mut self.is_watched, true) {
+                self.pending = queue.len();
+                budget.total += queue.len();
+                budget.watched.push(self.stream);
             }
-            (self.is_watched, self.pending) = (true, queue.len());
-            budget.total += queue.len();
-            budget.watched.push(self.stream);
+            if budget.refuses(self.pending, len) {
+                return Pressure::Overflow;
+            }
+            let is_keeping_up = queue.len() + self.backlog_bytes < budget.direct;
+            if is_keeping_up {
+                self.credit_until = Tick::NEVER;
+            }
+            is_direct = is_keeping_up && self.backlog_bytes == 0 && self.tls.is_none();
         }
-        if budget.refuses(self.pending, len) {
-            return Pressure::Overflow;
+        let queue = if is_direct { queue } else { self.backlog_tail(budget, len) };
+        let before = queue.len();
+        append(queue);
+        if !is_accounted {
+            return Pressure::Fine;
         }
-        let is_keeping_up = queue.len() + self.backlog_bytes < budget.direct;
-        let is_direct = is_keeping_up && self.backlog_bytes == 0 && self.tls.is_none();
-        append(if is_direct { queue } else { self.backlog_tail(budget, len) });
-        self.pending += len;
-        budget.total += len;
-        if is_keeping_up {
-            self.credit_until = Tick::NEVER;
-        }
+        let written = queue.len() - before;
+        self.backlog_bytes += if is_direct { 0 } else { written };
+        self.pending += written;
+        budget.total += written;
         if self.pending <= budget.max_pending / 2 || self.holds_until(now, budget).is_none() {
             return Pressure::Fine;
         }
@@ -152,7 +159,6 @@ impl Outlet {
             bytes.reserve_exact(if self.backlog.is_empty() { len } else { len.max(CHUNK) });
             self.backlog.push_back(Chunk { bytes, writes: 0 });
         }
-        self.backlog_bytes += len;
         let last = self.backlog.len() - 1;
         self.backlog[last].writes += 1;
         &mut self.backlog[last].bytes

@@ -52,7 +52,7 @@ pub enum Unparsed {
 }
 
 /// Reads the command that `input` starts with, and returns it with its length.
-#[inline(always)]
+#[inline(never)]
 pub fn parse(input: &[u8], max_payload: usize) -> Result<(Command<'_>, usize), Unparsed> {
     let line = Line::read(input, MAX_LINE)?;
     let has_headers = line.verb == const { verb(b"hpub") };
@@ -63,6 +63,41 @@ pub fn parse(input: &[u8], max_payload: usize) -> Result<(Command<'_>, usize), U
         return Ok((Command::Publish(message), len));
     }
     parse_control(&line).map(|command| (command, line.len))
+}
+
+/// Reads a whole publication that is spelt as client libraries spell it, in one pass. Wherever this
+/// finds one, [`parse`] finds the same.
+#[inline(always)]
+pub fn parse_usual(input: &[u8], max_payload: usize) -> Option<(Message<'_>, usize)> {
+    let line = &input[..input.len().min(MAX_LINE)];
+    let (has_headers, mut rest) = match line {
+        [b'P', b'U', b'B', b' ', rest @ ..] => (false, rest),
+        [b'H', b'P', b'U', b'B', b' ', rest @ ..] => (true, rest),
+        _ => return None,
+    };
+    let subject = take_word(&mut rest)?;
+    let reply = if rest.first()?.is_ascii_digit() { &[] } else { take_word(&mut rest)? };
+    let header_size = if has_headers { take_number(&mut rest, b" ")? } else { 0 };
+    let size = take_number(&mut rest, b"\r\n").filter(|size| *size <= max_payload)?;
+    let start = line.len() - rest.len();
+    let body = input.get(start..start + size + 2)?.strip_suffix(b"\r\n")?;
+    let (headers, payload) = body.split_at_checked(header_size)?;
+    Some((Message { subject, reply, key: &[], headers, payload }, start + size + 2))
+}
+
+/// Takes a word and the one space after it.
+#[inline(always)]
+fn take_word<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let (word, after) = rest.split_at(rest.iter().position(|byte| *byte <= b' ')?);
+    *rest = after.strip_prefix(b" ")?;
+    (!word.is_empty()).then_some(word)
+}
+
+#[inline(always)]
+fn take_number<const N: usize>(rest: &mut &[u8], end: &[u8; N]) -> Option<usize> {
+    let (digits, after) = rest.split_at(rest.iter().position(|byte| !byte.is_ascii_digit())?);
+    *rest = after.strip_prefix(end)?;
+    usize::try_from(number(digits)?).ok()
 }
 
 fn parse_control<'a>(line: &Line<'a>) -> Result<Command<'a>, Unparsed> {
@@ -122,8 +157,6 @@ impl<'a> Line<'a> {
         let text = &input[..end];
         let text = text.strip_suffix(b"\r").unwrap_or(text);
         let (word, arguments) = match text {
-            [b'P', b'U', b'B', b' ', rest @ ..] => (const { verb(b"pub") }, rest),
-            [b'H', b'P', b'U', b'B', b' ', rest @ ..] => (const { verb(b"hpub") }, rest),
             [b'M', b'S', b'G', b' ', rest @ ..] => (const { verb(b"msg") }, rest),
             _ => {
                 let is_verb = |byte: &&u8| !is_blank(**byte) && **byte != b'{';

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::parser::{Line, Words, verb};
+use super::parser::{Command, Line, Words, parse, parse_usual, verb};
 use super::{About, Access, Config, Host, Server, Wires, text};
 use crate::dedup::Key;
 use crate::gossip::{Message, PublishError};
@@ -120,9 +120,14 @@ impl Rig {
 /// Feeds `data` to a server as a client's bytes, and as the fields of a peer's message.
 ///
 /// # Panics
-/// If the outcome depends on how the bytes are cut up, or if a bystander who subscribes to
-/// everything is closed or is sent anything but well-formed messages.
+/// If the two parsers disagree, if the outcome depends on how the bytes are cut up, or if a
+/// bystander who subscribes to everything is closed or is sent anything but well-formed messages.
 pub fn fuzz(data: &[u8]) {
+    for start in (0..data.len()).filter(|at| *at == 0 || data[at - 1] == b'\n') {
+        if let Some((message, len)) = parse_usual(&data[start..], MAX_PAYLOAD) {
+            assert_eq!(parse(&data[start..], MAX_PAYLOAD), Ok((Command::Publish(message), len)));
+        }
+    }
     let piece = data.last().map_or(1, |last| usize::from(last % 16) + 1);
     let [whole, in_pieces] = [data.len().max(1), piece].map(|piece| {
         let mut rig = Rig::new(&Config::default(), Access::default());

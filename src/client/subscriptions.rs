@@ -20,12 +20,10 @@ pub(super) struct Subscription {
 /// Where messages on one subject go. Messages come in runs, so the last one is kept.
 #[derive(Default)]
 pub(super) struct Route {
-    /// `HMSG`, the subject and a space. It is empty when the route is out of date.
-    pub head: Vec<u8>,
+    /// Empty when the route is out of date.
+    subject: Vec<u8>,
     pub targets: Vec<u32>,
 }
-
-const VERB: &[u8] = b"HMSG ";
 
 pub(super) struct Subscriptions {
     pub all: Slab<Subscription>,
@@ -91,15 +89,13 @@ impl Subscriptions {
     }
 
     pub fn forget_route(&mut self) {
-        self.route.head.clear();
+        self.route.subject.clear();
     }
 
     /// Makes [`Subscriptions::route`] that of `subject`. False means that it is no proper subject.
     #[inline]
     pub fn resolve(&mut self, subject: &[u8], connections: &mut Connections) -> bool {
-        let head = &self.route.head;
-        let is_known = head.len() == VERB.len() + subject.len() + 1
-            && head[VERB.len()..head.len() - 1] == *subject;
+        let is_known = !subject.is_empty() && self.route.subject == subject;
         is_known || self.resolve_afresh(subject, connections)
     }
 
@@ -107,11 +103,8 @@ impl Subscriptions {
         if !text::is_subject(subject) {
             return false;
         }
-        let Route { head, targets } = &mut self.route;
-        head.clear();
-        head.extend_from_slice(VERB);
-        head.extend_from_slice(subject);
-        head.push(b' ');
+        let Route { subject: last, targets } = &mut self.route;
+        subject.clone_into(last);
         targets.clear();
         self.index.find(subject, targets);
         // A wildcard may reach into subjects that its user is denied.

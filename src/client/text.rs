@@ -39,7 +39,16 @@ pub fn is_pattern(pattern: &[u8]) -> bool {
 /// Whether `key` can be the value of a header.
 #[inline]
 pub fn is_key(key: &[u8]) -> bool {
-    !key.is_empty() && key.iter().fold(true, |all, byte| all & byte.is_ascii_graphic())
+    const EACH: u64 = u64::MAX / 0xff;
+    // Eight bytes at a time: a byte's top bit ends up set if it is below `!` or above `~`.
+    let faults = |word: &[u8; 8]| {
+        let word = u64::from_le_bytes(*word);
+        (word.wrapping_sub(0x21 * EACH) | word.wrapping_add(EACH) | word) & (0x80 * EACH)
+    };
+    match key.last_chunk() {
+        Some(last) => key.as_chunks().0.iter().all(|word| faults(word) == 0) && faults(last) == 0,
+        None => !key.is_empty() && key.iter().all(u8::is_ascii_graphic),
+    }
 }
 
 /// The `Nats-Msg-Id` of a header block, empty if it has none, or `None` if the block is malformed.
@@ -49,6 +58,17 @@ pub(crate) fn header_key(block: &[u8]) -> Option<&[u8]> {
     fields.strip_prefix(KEY_FIRST).filter(|key| is_key(key)).or_else(|| search_fields(fields))
 }
 
+/// `message` with the key from its headers, or `None` if those are malformed.
+#[inline(always)]
+pub(super) fn with_header_key(message: Message<'_>) -> Option<Message<'_>> {
+    Some(message.with_key(if message.headers.is_empty() {
+        &[]
+    } else {
+        header_key(message.headers)?
+    }))
+}
+
+#[inline(never)]
 fn search_fields(fields: &[u8]) -> Option<&[u8]> {
     let mut lines = str::from_utf8(fields.strip_prefix(VERSION)?).ok()?.split("\r\n");
     let is_one_line = |line: &str| memchr::memchr2(b'\r', b'\n', line.as_bytes()).is_none();
@@ -75,12 +95,41 @@ fn is_status(status: &str) -> bool {
     }
 }
 
+/// More than the verb, the lengths, the spaces and the line ends of any message take.
+pub(super) const FRAMING: usize = 48;
+
+/// Appends the `MSG` or `HMSG` for `message`. Its headers are left out unless `has_headers`.
+#[inline(always)]
+pub(super) fn write_delivery(
+    message: &Message<'_>,
+    sid: &[u8],
+    has_headers: bool,
+    out: &mut Vec<u8>,
+) {
+    let headers = if has_headers { message.headers } else { &[] };
+    if !headers.is_empty() {
+        out.push(b'H');
+    }
+    out.extend_from_slice(b"MSG ");
+    out.extend_from_slice(message.subject);
+    match *sid {
+        [only] => out.extend_from_slice(&[b' ', only]),
+        [first, second] => out.extend_from_slice(&[b' ', first, second]),
+        _ => write_word(sid, out),
+    }
+    write_lengths(message.reply, headers.len(), message.payload.len(), out);
+    if !headers.is_empty() {
+        out.extend_from_slice(headers);
+    }
+    out.extend_from_slice(message.payload);
+    out.extend_from_slice(b"\r\n");
+}
+
 /// Appends what follows the subject or sid in a line: ` [reply] [header length] length`.
-#[inline]
-pub(super) fn write_lengths(reply: &[u8], headers: usize, payload: usize, out: &mut Vec<u8>) {
+#[inline(always)]
+fn write_lengths(reply: &[u8], headers: usize, payload: usize, out: &mut Vec<u8>) {
     if !reply.is_empty() {
-        out.push(b' ');
-        out.extend_from_slice(reply);
+        write_word(reply, out);
     }
     if headers > 0 {
         write_number(headers, out);
@@ -89,7 +138,12 @@ pub(super) fn write_lengths(reply: &[u8], headers: usize, payload: usize, out: &
     out.extend_from_slice(b"\r\n");
 }
 
-#[inline]
+fn write_word(word: &[u8], out: &mut Vec<u8>) {
+    out.push(b' ');
+    out.extend_from_slice(word);
+}
+
+#[inline(always)]
 fn write_number(number: usize, out: &mut Vec<u8>) {
     let digit = |place| b'0' + (number / place % 10) as u8;
     // Copies of a fixed size need no call, which counts where messages are small.
@@ -97,10 +151,7 @@ fn write_number(number: usize, out: &mut Vec<u8>) {
         0..10 => out.extend_from_slice(&[b' ', digit(1)]),
         10..100 => out.extend_from_slice(&[b' ', digit(10), digit(1)]),
         100..1000 => out.extend_from_slice(&[b' ', digit(100), digit(10), digit(1)]),
-        _ => {
-            out.push(b' ');
-            out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
-        }
+        _ => write_word(itoa::Buffer::new().format(number).as_bytes(), out),
     }
 }
 

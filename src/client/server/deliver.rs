@@ -8,9 +8,6 @@ use crate::gossip::Message;
 use crate::io::StreamId;
 use crate::time::Tick;
 
-/// Up to this size, a message is joined to the end of its line once, and copied out in one piece.
-const SMALL: usize = 256;
-
 /// Which connections a message is for.
 #[derive(Clone, Copy)]
 pub(super) enum Audience {
@@ -58,57 +55,26 @@ impl Server {
         message: &Message<'_>,
         audience: Audience,
     ) -> bool {
-        let route = &self.subscriptions.route;
-        let is_small = message.size() <= SMALL;
-        let (mut tail_has_headers, mut is_held, mut needs_tidying) = (None, false, false);
-        for &id in &route.targets {
+        let (mut is_held, mut needs_tidying) = (false, false);
+        let len = text::FRAMING + message.subject.len() + message.reply.len() + message.size();
+        for &id in &self.subscriptions.route.targets {
             let subscription = &mut self.subscriptions.all[id as usize];
             let connection = self.connections.get(subscription.stream);
             let Some(connection) = connection.filter(|_| audience.includes(subscription.stream))
             else {
                 continue;
             };
-            let headers = if connection.has_headers { message.headers } else { &[] };
-            let has_headers = !headers.is_empty();
-            let append_body = |out: &mut Vec<u8>| {
-                if has_headers {
-                    out.extend_from_slice(headers);
-                }
-                out.extend_from_slice(message.payload);
-                out.extend_from_slice(b"\r\n");
-            };
-            if tail_has_headers.replace(has_headers) != Some(has_headers) {
-                self.tail.clear();
-                text::write_lengths(
-                    message.reply,
-                    headers.len(),
-                    message.payload.len(),
-                    &mut self.tail,
-                );
-                if is_small {
-                    append_body(&mut self.tail);
-                }
-            }
-            let (head, tail) = (&route.head[usize::from(!has_headers)..], &self.tail);
-            let size = headers.len() + message.payload.len();
-            let len = head.len() + subscription.sid.len() + tail.len();
-            let len = if is_small { len } else { len + size + 2 };
+            let (sid, has_headers) = (&subscription.sid[..], connection.has_headers);
             let pressure = if connection.is_overflowing {
                 Pressure::Overflow
             } else {
-                connection.outlet.write(now, &mut self.budget, wires, len, |out| {
-                    out.reserve(len);
-                    out.extend_from_slice(head);
-                    out.extend_from_slice(&subscription.sid);
-                    out.extend_from_slice(tail);
-                    if !is_small {
-                        append_body(out);
-                    }
-                })
+                let append =
+                    |out: &mut Vec<u8>| text::write_delivery(message, sid, has_headers, out);
+                connection.outlet.write(now, &mut self.budget, wires, len + sid.len(), append)
             };
             subscription.delivered += 1;
             self.tally.traffic.delivered_messages += 1;
-            self.tally.traffic.delivered_bytes += size as u64;
+            self.tally.traffic.delivered_bytes += message.size() as u64;
             is_held |= pressure == Pressure::Holding;
             needs_tidying |= subscription.delivered == subscription.limit;
             if pressure == Pressure::Overflow {

@@ -6,7 +6,7 @@
 use super::Server;
 use super::commands::Refusal;
 use crate::client::connection::{End, Wait};
-use crate::client::parser::{Command, MAX_LINE, Unparsed, parse};
+use crate::client::parser::{Command, MAX_LINE, Unparsed, parse, parse_usual};
 use crate::client::tls::{HANDSHAKE_RECORD, Tls};
 use crate::client::{Host, Wires, text};
 use crate::gossip::Message;
@@ -115,13 +115,18 @@ impl Server {
         input: &mut &[u8],
     ) -> Stop {
         loop {
-            if let Err(stop) = self.act_on_next(now, host, stream, input) {
+            let outcome = match input.first() {
+                Some(b'H') => self.publish_with_headers(now, host, stream, input),
+                _ => self.publish_without_headers(now, host, stream, input),
+            };
+            if let Err(stop) = outcome.and_then(|()| self.act_on_next(now, host, stream, input)) {
                 return stop;
             }
         }
     }
 
-    #[inline(always)]
+    /// Acts on any one command, however it is spelt.
+    #[inline(never)]
     fn act_on_next(
         &mut self,
         now: Tick,
@@ -142,20 +147,39 @@ impl Server {
             Err(Unparsed::BadArguments) => return Err(End::ParserError.into()),
             Err(Unparsed::PayloadTooLarge) => return Err(End::PayloadTooLarge.into()),
         };
+        let mut is_held = false;
         match command {
-            Command::Publish(message) if message.headers.is_empty() => {
-                let is_held = self.publish(now, host, stream, &message, None)?;
-                step_over(input, len, is_held)
-            }
-            Command::Publish(_) => self.publish_with_headers(now, host, stream, input),
-            other => {
-                *input = &input[len..];
-                Ok(self.control(now, host.wires(), stream, other)?)
-            }
+            Command::Publish(message) => match text::with_header_key(message) {
+                Some(message) => {
+                    let key = host.prefetch_key(&message);
+                    is_held = self.publish(now, host, stream, &message, key)?;
+                }
+                None => self.refuse(now, host.wires(), stream, Refusal::Headers),
+            },
+            other => self.control(now, host.wires(), stream, other)?,
         }
+        step_over(input, len, is_held)
     }
 
-    /// Publishes the run of messages that `input` starts with.
+    /// Publishes the run of usual messages without headers that `input` starts with, if any.
+    #[inline(never)]
+    fn publish_without_headers(
+        &mut self,
+        now: Tick,
+        host: &mut impl Host,
+        stream: StreamId,
+        input: &mut &[u8],
+    ) -> Result<(), Stop> {
+        while input.first() == Some(&b'P')
+            && let Some((message, len)) = parse_usual(input, self.about.max_payload)
+        {
+            step_over(input, len, self.publish(now, host, stream, &message, None)?)?;
+        }
+        Ok(())
+    }
+
+    /// Publishes the run of usual messages that `input` starts with, parsing ahead for their keys.
+    #[inline(never)]
     fn publish_with_headers(
         &mut self,
         now: Tick,
@@ -164,25 +188,21 @@ impl Server {
         input: &mut &[u8],
     ) -> Result<(), Stop> {
         let mut run = [(Message::default(), None, 0); LOOK_AHEAD];
-        let (mut ahead, mut count) = (*input, 0);
-        while count < LOOK_AHEAD
-            && let Ok((Command::Publish(message), len)) = parse(ahead, self.about.max_payload)
-            && !message.headers.is_empty()
-        {
-            let Some(key) = text::header_key(message.headers) else {
-                if count > 0 {
-                    break;
-                }
-                self.refuse(now, host.wires(), stream, Refusal::Headers);
-                return step_over(input, len, false);
-            };
-            let message = message.with_key(key);
-            run[count] = (message, host.prefetch_key(&message), len);
-            (ahead, count) = (&ahead[len..], count + 1);
+        let (mut ahead, mut count) = (*input, LOOK_AHEAD);
+        while count == LOOK_AHEAD {
+            count = 0;
+            while count < LOOK_AHEAD
+                && let Some((message, len)) = parse_usual(ahead, self.about.max_payload)
+                && let Some(message) = text::with_header_key(message)
+            {
+                run[count] = (message, host.prefetch_key(&message), len);
+                (ahead, count) = (&ahead[len..], count + 1);
+            }
+            for (message, key, len) in &run[..count] {
+                step_over(input, *len, self.publish(now, host, stream, message, *key)?)?;
+            }
         }
-        run[..count].iter().try_for_each(|(message, key, len)| {
-            step_over(input, *len, self.publish(now, host, stream, message, *key)?)
-        })
+        Ok(())
     }
 
     /// Puts the unused input back, and pauses, resumes or closes the connection.
@@ -238,7 +258,7 @@ impl Server {
     }
 }
 
-/// Takes a publication that is done off `input`.
+/// Takes a command that is done off `input`.
 #[inline(always)]
 fn step_over(input: &mut &[u8], len: usize, is_held: bool) -> Result<(), Stop> {
     *input = &input[len..];

@@ -62,8 +62,6 @@ pub struct Server {
     waiting: Vec<StreamId>,
     /// The budget's list of outlets, while it is worked through.
     in_hand: Vec<StreamId>,
-    /// The part of a `MSG` that follows the sid.
-    tail: Vec<u8>,
     neighbours: Vec<String>,
     has_news: bool,
     next_sweep: Tick,
@@ -84,7 +82,6 @@ impl Server {
             tally: Tally::default(),
             waiting: Vec::new(),
             in_hand: Vec::new(),
-            tail: Vec::new(),
             neighbours: Vec::new(),
             has_news: false,
             next_sweep: Tick::ZERO,

@@ -11,6 +11,9 @@ const FRAGMENTS: &[&[u8]] = &[
     b"pub\ta.b  r 0 \n\r\n",
     b"HPUB a 12 13\r\nNATS/1.0\r\n\r\nx\r\n",
     b"HPUB a 28 28\r\nNATS/1.0\r\nNats-Msg-Id: k\r\n\r\n\r\n",
+    b"PUB a r 1\r\nx\r\n",
+    b"PUB a 7 0\r\n\r\n",
+    b"HPUB a 7 0 0\r\n\r\n",
     b"SUB * 1\r\n",
     b"SUB a.> 2\r\n",
     b"UNSUB 1 2\r\n",
@@ -43,6 +46,13 @@ proptest! {
     fn the_quick_check_of_a_subject_agrees_with_the_rules(text in "[a.*> é\r\x7f]{0,6}") {
         let bytes = text.as_bytes();
         prop_assert_eq!(text::is_subject(bytes), text::is_word(bytes) && subject::is_literal(bytes));
+    }
+
+    #[test]
+    fn a_key_is_visible_ascii(key in "[!-~]{0,20}", at: usize, byte: u8) {
+        let mut key = key.into_bytes();
+        key.insert(at % (key.len() + 1), byte);
+        prop_assert_eq!(text::is_key(&key), byte.is_ascii_graphic());
     }
 
     #[test]
