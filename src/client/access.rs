@@ -205,6 +205,9 @@ struct User {
 
 impl User {
     fn into_account(self) -> Result<(Credential, Arc<Account>), &'static str> {
+        if self.name.is_empty() {
+            return Err("the name is empty");
+        }
         let password = self.password.as_str().filter(|password| !password.is_empty());
         let password = password.ok_or("the password must be text in quotes, and not empty")?;
         let bytes = self.bytes_per_second.map(|rate| {
@@ -244,7 +247,7 @@ fn parse_users(text: &str) -> Result<Vec<(Credential, Arc<Account>)>, String> {
 /// The lines of a file of tokens or passwords, trimmed, without blank ones. There is at least one.
 pub fn read_secrets(path: &Path) -> Result<Vec<String>, String> {
     let text = read_text(path)?;
-    let lines = text.lines().map(str::trim);
+    let lines = text.split(['\r', '\n']).map(str::trim);
     // A comment that counted as a token would let in anyone who guessed it.
     let lines = lines.filter(|line| !line.is_empty() && !line.starts_with('#'));
     let secrets: Vec<_> = lines.map(str::to_owned).collect();

@@ -41,7 +41,8 @@ settings! {
         /// When more than this is waiting for all clients of one shard, those furthest behind are cut off.
         client_total_pending: Size = Size::mib(1024) => Size::kib(64)..=Size::mib(1 << 20),
         /// A subscriber that has filled half of client_max_pending holds publishers back, until this
-        /// long after it last read. With 0s, publishers never wait.
+        /// long after it last read, and for this long in all if other subscribers are kept waiting.
+        /// With 0s, publishers never wait.
         client_stall_time: Duration = millis(250) => Duration::ZERO..=secs(60),
         /// The bytes a second that a subscriber must read to go on holding publishers back.
         client_stall_rate: Size = Size::mib(8) => Size::kib(1)..=Size::mib(65_536),

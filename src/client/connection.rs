@@ -1,5 +1,6 @@
 //! What is known about one client, and the reasons for which it may be closed.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use hashbrown::HashTable;
@@ -45,6 +46,7 @@ pub(super) enum Wait {
 
 pub(super) struct Connection {
     pub outlet: Outlet,
+    pub address: SocketAddr,
     /// The lane of all that it publishes, which keeps its messages in order.
     pub lane: u8,
     pub is_verbose: bool,
@@ -74,9 +76,10 @@ pub(super) struct Connection {
 
 impl Connection {
     /// Until `CONNECT`, the options are those that nats-server assumes.
-    pub fn new(now: Tick, stream: StreamId, lane: u8) -> Self {
+    pub fn new(now: Tick, stream: StreamId, address: SocketAddr, lane: u8) -> Self {
         Self {
             outlet: Outlet::new(stream),
+            address,
             lane,
             is_verbose: true,
             wants_echo: true,

@@ -22,6 +22,8 @@ pub trait Wires {
 pub trait Host {
     /// The connections.
     fn wires(&mut self) -> &mut impl Wires;
+    /// Whether the shard has subscribers that are not clients.
+    fn has_other_subscribers(&self) -> bool;
     /// Hashes the key of a message that is about to be published, and starts its look-up.
     fn prefetch_key(&mut self, message: &Message<'_>) -> Option<Key>;
     /// Hands a message to the cluster, with what [`Host::prefetch_key`] made of it. False means that

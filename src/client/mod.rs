@@ -12,6 +12,7 @@ mod host;
 mod index;
 mod outlet;
 mod parser;
+mod patience;
 mod rig;
 mod server;
 mod session;
@@ -26,6 +27,7 @@ pub use config::Config;
 pub(crate) use counters::Tally;
 pub(crate) use host::{Host, Wires};
 pub(crate) use index::{Index, Place};
+pub(crate) use patience::Bystanders;
 #[doc(hidden)]
 pub use rig::fuzz;
 pub(crate) use server::{About, Server};

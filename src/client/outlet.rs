@@ -5,13 +5,14 @@
 //! still be told why.
 //!
 //! A subscriber that has filled half of its allowance holds publishers back, but only on credit:
-//! it earns the time by reading, and can save up no more than the stall time. So one that is
-//! somewhat slower than its publisher sets the pace, while one that has stopped has usually run out
-//! of credit before it is far enough behind to matter.
+//! it earns the time by reading, and can save up no more than the stall time. So one that has
+//! stopped has usually run out of credit before it is far enough behind to matter. One that is
+//! merely slower is limited by the shard's [`Patience`].
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::patience::{Bystanders, Patience};
 use super::tls::Tls;
 use super::{Config, Wires};
 use crate::io::StreamId;
@@ -53,11 +54,14 @@ pub(super) struct Budget {
     pub watched: Vec<StreamId>,
     /// Whether any outlet is holding publishers back.
     pub is_held: bool,
+    /// Whether one was at the end of the last turn.
+    pub was_held: bool,
+    pub patience: Patience,
     spare: Vec<Vec<u8>>,
 }
 
 impl Budget {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &Config, bystanders: Bystanders) -> Self {
         Self {
             max_pending: config.client_max_pending.0,
             max_total: config.client_total_pending.0,
@@ -67,6 +71,8 @@ impl Budget {
             total: 0,
             watched: Vec::new(),
             is_held: false,
+            was_held: false,
+            patience: Patience::new(config.client_stall_time, bystanders),
             spare: Vec::new(),
         }
     }
@@ -167,7 +173,14 @@ impl Outlet {
     /// Until when publishers wait for this client, if they do.
     fn holds_until(&mut self, now: Tick, budget: &Budget) -> Option<Tick> {
         self.credit_until = self.credit_until.min(now + budget.stall_time);
-        Some(self.credit_until).filter(|end| now < *end && self.pending > budget.max_pending / 2)
+        let is_far_behind = self.pending > budget.max_pending / 2;
+        is_far_behind
+            .then(|| self.credit_until.min(budget.patience.ends(now)))
+            .filter(|end| now < *end)
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        self.backlog_bytes > 0
     }
 
     /// Finds out how much has left since the last look, and credits the client for it.

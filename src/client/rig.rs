@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::parser::{Command, Line, Words, parse, parse_usual, verb};
-use super::{About, Access, Config, Host, Server, Wires, text};
+use super::{About, Access, Bystanders, Config, Host, Server, Wires, text};
 use crate::dedup::Key;
 use crate::gossip::{Message, PublishError};
 use crate::io::StreamId;
@@ -53,6 +53,10 @@ impl Host for Memory {
         self
     }
 
+    fn has_other_subscribers(&self) -> bool {
+        false
+    }
+
     fn prefetch_key(&mut self, message: &Message<'_>) -> Option<Key> {
         (!message.key.is_empty()).then(Key::default)
     }
@@ -78,14 +82,20 @@ impl Rig {
     pub fn new(config: &Config, access: Access) -> Self {
         let address = ([127, 0, 0, 1], 4222).into();
         let about = About { server_id: "rig".to_owned(), address, max_payload: MAX_PAYLOAD };
-        let server = Server::new(config, about, Arc::new(access));
+        let server = Server::new(config, about, Arc::new(access), Bystanders::default());
         Self { server, host: Memory { room: usize::MAX, ..Memory::default() }, now: Tick::ZERO }
     }
 
     pub fn accept(&mut self) -> StreamId {
         let stream = StreamId::from_bits(self.host.wires.len() as u64);
         self.host.wires.push(Wire::default());
-        self.server.handle_accepted(self.now, &mut self.host, stream, 0);
+        self.server.handle_accepted(
+            self.now,
+            &mut self.host,
+            stream,
+            ([127, 0, 0, 1], 1).into(),
+            0,
+        );
         stream
     }
 

@@ -28,6 +28,8 @@ pub(super) struct Route {
 pub(super) struct Subscriptions {
     pub all: Slab<Subscription>,
     pub route: Route,
+    /// How many connections have any.
+    pub owners: usize,
     index: Index,
     hasher: ahash::RandomState,
     sid_bytes: usize,
@@ -39,6 +41,7 @@ impl Subscriptions {
         Self {
             all: Slab::new(),
             route: Route::default(),
+            owners: 0,
             index: Index::new(),
             hasher,
             sid_bytes: 0,
@@ -71,6 +74,7 @@ impl Subscriptions {
         });
         let hash = |id: &u32| self.hasher.hash_one(&self.all[*id as usize].sid[..]);
         owner.subscriptions.insert_unique(hash(&id), id, hash);
+        self.owners += usize::from(owner.subscriptions.len() == 1);
         self.sid_bytes += sid.len();
         self.forget_route();
     }
@@ -84,6 +88,7 @@ impl Subscriptions {
         if let Some(moved) = self.index.remove(place) {
             self.all[moved as usize].place = place;
         }
+        self.owners -= usize::from(owner.subscriptions.is_empty());
         self.sid_bytes -= sid.len();
         self.forget_route();
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Error;
 use super::faces::Site;
-use crate::client::{About, Access, Config, Server};
+use crate::client::{About, Access, Bystanders, Config, Server};
 use crate::io::socket;
 use crate::shard::Shards;
 use crate::shard::client::Clients;
@@ -27,9 +27,9 @@ impl Port {
         site.profile.client_address = config.advertised(address.port());
         let server_id = site.profile.identity.id().to_string();
         let about = About { server_id, address, max_payload: site.config.gossip.payload_limit() };
-        let mut listener = Some(listener);
+        let (mut listener, bystanders) = (Some(listener), Bystanders::default());
         for shard in 0..site.shards.count() {
-            let server = Server::new(config, about.clone(), access.clone());
+            let server = Server::new(config, about.clone(), access.clone(), bystanders.clone());
             site.shards.install(shard, Clients::new(server, listener.take()));
         }
         Ok(Some(Self { address }))

@@ -39,11 +39,11 @@ impl Service for Clients {
 
     fn handle_io(&mut self, cx: &mut Context<'_>, event: Event<'_>) {
         match event {
-            Event::Accepted { socket, .. } => {
+            Event::Accepted { socket, from, .. } => {
                 // A socket that cannot be set up has been reset already.
                 if let Ok(stream) = cx.adopt(socket) {
                     let lane = cx.choose_lane();
-                    self.server.handle_accepted(cx.now, cx.streams, stream, lane.0);
+                    self.server.handle_accepted(cx.now, cx.streams, stream, from, lane.0);
                 }
             }
             Event::Received { stream, bytes } => {
@@ -56,7 +56,11 @@ impl Service for Clients {
     }
 
     fn turn(&mut self, cx: &mut Context<'_>) -> Tick {
-        self.server.turn(cx.now, cx)
+        let next = self.server.turn(cx.now, cx);
+        while let Some((client, reason)) = self.server.poll_expelled() {
+            tracing::warn!(%client, reason, "closed a client");
+        }
+        next
     }
 
     fn is_subscribed(&self) -> bool {
@@ -134,6 +138,10 @@ impl Host for Context<'_> {
     #[inline]
     fn wires(&mut self) -> &mut impl Wires {
         self.streams
+    }
+
+    fn has_other_subscribers(&self) -> bool {
+        self.switch.subscribers & !(1 << self.service) != 0
     }
 
     #[inline]

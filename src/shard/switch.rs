@@ -20,7 +20,7 @@ pub(super) struct Switch {
     pub lanes: Lanes,
     pub keys: KeyFilter,
     pub port: Port,
-    subscribers: ServiceSet,
+    pub subscribers: ServiceSet,
     first_sender: usize,
     /// Whether a publisher or a lane found the bus full in this turn.
     is_stalled: bool,

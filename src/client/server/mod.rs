@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::connection::{Connection, Connections, End, error_line};
 use super::outlet::{Budget, Pressure};
 use super::subscriptions::Subscriptions;
-use super::{Access, Config, Host, Tally, Wires, config};
+use super::{Access, Bystanders, Config, Host, Tally, Wires, config};
 use crate::io::StreamId;
 use crate::time::Tick;
 
@@ -62,6 +62,8 @@ pub struct Server {
     waiting: Vec<StreamId>,
     /// The budget's list of outlets, while it is worked through.
     in_hand: Vec<StreamId>,
+    /// The clients that were closed in this turn for a fault, and the error that each got.
+    expelled: Vec<(SocketAddr, &'static str)>,
     neighbours: Vec<String>,
     has_news: bool,
     next_sweep: Tick,
@@ -71,17 +73,18 @@ pub struct Server {
 
 impl Server {
     /// A server with no clients yet.
-    pub fn new(config: &Config, about: About, access: Arc<Access>) -> Self {
+    pub fn new(config: &Config, about: About, access: Arc<Access>, bystanders: Bystanders) -> Self {
         Self {
             config: config.clone(),
             about,
             access,
             connections: Connections::default(),
             subscriptions: Subscriptions::new(),
-            budget: Budget::new(config),
+            budget: Budget::new(config, bystanders),
             tally: Tally::default(),
             waiting: Vec::new(),
             in_hand: Vec::new(),
+            expelled: Vec::new(),
             neighbours: Vec::new(),
             has_news: false,
             next_sweep: Tick::ZERO,
@@ -95,10 +98,11 @@ impl Server {
         now: Tick,
         wires: &mut impl Wires,
         stream: StreamId,
+        from: SocketAddr,
         lane: u8,
     ) {
         self.tally.traffic.accepted += 1;
-        let mut connection = Connection::new(now, stream, lane);
+        let mut connection = Connection::new(now, stream, from, lane);
         connection.account = self.access.account(None);
         connection.owes_tls = self.access.tls.is_some();
         if self.closes_at.is_none() {
@@ -165,6 +169,11 @@ impl Server {
         self.budget.is_held
     }
 
+    /// A client that was closed for a fault, and the fault. Take them all after each turn.
+    pub fn poll_expelled(&mut self) -> Option<(SocketAddr, &'static str)> {
+        self.expelled.pop()
+    }
+
     /// How full the server is.
     pub fn load(&self) -> Load {
         Load {
@@ -189,25 +198,32 @@ impl Server {
             self.next_sweep = now + SWEEP.min(self.config.client_ping_interval);
             self.sweep(now, host.wires());
         }
-        let mut next =
-            self.resume_publishers(now, host).min(self.feed_subscribers(now, host.wires()));
+        self.budget.patience.update(now, self.budget.was_held);
+        let (mut next, has_others) =
+            (self.resume_publishers(now, host), host.has_other_subscribers());
+        next = next.min(self.feed_subscribers(now, host.wires(), has_others));
         if self.connections.len() > 0 {
             next = next.min(self.next_sweep).min(self.closes_at.unwrap_or(Tick::NEVER));
         }
         next
     }
 
-    fn feed_subscribers(&mut self, now: Tick, wires: &mut impl Wires) -> Tick {
-        let mut next = Tick::NEVER;
+    fn feed_subscribers(&mut self, now: Tick, wires: &mut impl Wires, has_others: bool) -> Tick {
+        let (mut next, mut behind) = (Tick::NEVER, 0);
         std::mem::swap(&mut self.in_hand, &mut self.budget.watched);
         for stream in self.in_hand.drain(..) {
             let Some(connection) = self.connections.get(stream) else { continue };
             let holds_until = connection.outlet.feed(now, &mut self.budget, wires);
             next = next.min(holds_until.unwrap_or(Tick::NEVER));
+            behind += usize::from(
+                connection.outlet.has_backlog() && !connection.subscriptions.is_empty(),
+            );
         }
+        self.budget.patience.set_has_bystanders(has_others || self.subscriptions.owners > behind);
         // The publishers and deliveries that were held back need another turn.
-        let was_held = std::mem::replace(&mut self.budget.is_held, next != Tick::NEVER);
-        if was_held && !self.budget.is_held { now } else { next }
+        let is_released = self.budget.is_held && next == Tick::NEVER;
+        [self.budget.is_held, self.budget.was_held] = [next != Tick::NEVER; 2];
+        if is_released { now } else { next }
     }
 
     fn sweep(&mut self, now: Tick, wires: &mut impl Wires) {
@@ -292,7 +308,7 @@ impl Server {
     #[cold]
     fn end(&mut self, wires: &mut impl Wires, stream: StreamId, end: End) {
         let Some(mut connection) = self.connections.remove(stream) else { return };
-        for id in std::mem::take(&mut connection.subscriptions) {
+        for id in connection.subscriptions.clone() {
             self.subscriptions.remove(&mut connection, id);
         }
         match end {
@@ -302,6 +318,8 @@ impl Server {
         }
         let (text, counter) = end.describe(&mut self.tally.closes);
         *counter += 1;
+        let fault = text.or((end == End::TlsFailed).then_some("TLS failed"));
+        self.expelled.extend(fault.map(|fault| (connection.address, fault)));
         let last_words = text.map(error_line).unwrap_or_default();
         connection.outlet.close(&mut self.budget, wires, last_words.as_bytes());
     }

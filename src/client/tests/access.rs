@@ -9,7 +9,7 @@ const ANN: &str = "CONNECT {\"verbose\":false,\"user\":\"ann\",\"pass\":\"hunter
 const ROOT: &str = "CONNECT {\"verbose\":false,\"auth_token\":\"first\"}\r\n";
 
 fn load(users: &str) -> Result<Access, Invalid> {
-    let [tokens, users] = ["\u{feff}first\r\n\r\n# old\r\n second \r\n", users].map(|text| {
+    let [tokens, users] = ["\u{feff}first\r\n\r\n# old\r second \r\n", users].map(|text| {
         let mut file = tempfile::NamedTempFile::new().unwrap();
         file.write_all(text.as_bytes()).unwrap();
         file

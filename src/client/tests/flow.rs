@@ -40,6 +40,7 @@ impl Race {
             } else {
                 self.rig.send(self.publisher, burst.as_bytes());
             }
+            let read = if self.rig.is_closed(self.slow) { 0 } else { read };
             let queue = &mut self.rig.host.wires[self.slow.index()].queue;
             self.read_by_slow += queue.drain(..queue.len().min(read * DELIVERY)).len();
             self.read_by_quick += self.rig.take(self.quick).len();
@@ -82,15 +83,36 @@ fn at_any_rate_a_stuck_subscriber_costs_at_most_the_stall_time_once() {
 }
 
 #[test]
-fn a_slower_subscriber_sets_the_pace_and_survives_a_hiccup() {
+fn a_slower_subscriber_that_delays_no_other_sets_the_pace_and_survives_a_hiccup() {
     let mut race = Race::new();
+    race.rig.send(race.quick, b"UNSUB 1\r\n");
     race.run(400, 50, 5);
     race.run(200, 50, 0);
     race.run(400, 50, 5);
     race.run(50, 0, 100);
     assert!(!race.rig.is_closed(race.slow));
     assert!(race.published_bytes() > 4 << 20);
+    assert_eq!(race.read_by_slow, race.published_bytes());
+}
+
+#[test]
+fn a_subscriber_that_is_slower_now_and_then_is_waited_for() {
+    let mut race = Race::new();
+    for _ in 0..3 {
+        race.run(200, 50, 5);
+        race.run(100, 0, 100);
+        race.rig.wait(Duration::from_secs(1));
+    }
+    assert!(race.paused_steps > 300 && !race.rig.is_closed(race.slow));
     assert_eq!([race.read_by_slow, race.read_by_quick], [race.published_bytes(); 2]);
+}
+
+#[test]
+fn a_subscriber_that_stays_slower_delays_the_others_for_the_stall_time_and_is_cut_off() {
+    let mut race = Race::new();
+    race.run(600, 50, 12);
+    race.assert_only_the_slow_one_was_cut_off();
+    assert!(race.paused_steps <= 280, "{}", race.paused_steps);
 }
 
 #[test]
