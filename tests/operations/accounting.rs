@@ -58,6 +58,7 @@ fn an_isolated_node_is_healthy_but_not_ready_and_shows_as_an_island() {
     let Some(network) = Network::create() else { return };
     let (hosts, nodes) = network.cluster(3, &["--lanes=2", "--beacon-timeout=3s"]);
     wait_until("one overlay", || nodes.iter().all(|node| status(node).cluster_size == 3));
+    wait_until("a full mesh", || nodes[2].links().len() == 4);
     hosts[2].drop_incoming("meta nfproto ipv4");
 
     let island = &nodes[2];

@@ -8,10 +8,10 @@ use bruit::bench::load::{Publisher, Subscriber};
 use bruit::bench::process::with_free_ports;
 use bruit::bench::schedule::{Schedule, now};
 
-use crate::status;
 use crate::support::load::{assert_complete, stop, wait_flow};
 use crate::support::nats::Reply;
 use crate::support::{Node, PATIENCE, Signal, alone, bruit, wait_until};
+use crate::{FORBEARING, status};
 
 /// Each round has a subject of its own, so that it can count from zero.
 fn publisher(node: &Node, round: usize, origin: usize, rate: Option<u64>) -> Publisher {
@@ -28,7 +28,8 @@ fn a_rolling_restart_under_load_loses_nothing_on_the_nodes_that_are_up() {
     let start = |number: usize, seed: Option<&Node>| {
         let directory = format!("--data-dir={}/{number}", home.path().display());
         // Small views make messages depend on the node that goes.
-        let flags = [&*directory, "--lanes=2", "--active-view=2", "--client-lame-duck=50ms"];
+        let flags =
+            [&*directory, "--lanes=2", "--active-view=2", "--client-lame-duck=50ms", FORBEARING];
         let node = seed.map_or_else(|| Node::start(&flags), |seed| seed.join(&flags));
         node.wait_ready();
         node

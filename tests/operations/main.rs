@@ -17,6 +17,8 @@ use std::process::{Command, Stdio};
 
 use support::{Node, bruit};
 
+/// Keeps a starved process from being declared dead, in tests that count failures.
+const FORBEARING: &str = "--unresponsive-after=20s";
 /// The user `nobody`.
 const STRANGER: &str = "65534";
 

@@ -3,7 +3,7 @@
 use crate::support::load::{assert_complete, stop, subscribers, wait_flow};
 use crate::support::nats::Reply;
 use crate::support::{Client, Node, Signal, alone, wait_for, wait_until};
-use crate::{new_key, save, status};
+use crate::{FORBEARING, new_key, save, status};
 
 fn key_ids(node: &Node) -> Vec<String> {
     status(node).keys.into_iter().map(|key| key.id).collect()
@@ -21,7 +21,7 @@ fn a_key_is_added_promoted_and_retired_under_load_with_no_loss_and_a_stale_node_
     let stale_file = save(&home, "stale.key", &old);
     let stale_dir = format!("--data-dir={}/stale", home.path().display());
     let file = save(&home, "cluster.key", &old);
-    let nodes = crate::support::cluster(3, &["--lanes=2", "--key-file", &file]);
+    let nodes = crate::support::cluster(3, &["--lanes=2", FORBEARING, "--key-file", &file]);
     let stale_flags = ["--lanes=2", "--key-file", &stale_file, &stale_dir];
     let mut stale = nodes[0].join(&stale_flags);
     stale.wait_ready();
