@@ -80,7 +80,7 @@ pub struct Load {
 
 impl Load {
     pub fn new(peers: Peers, args: &Args) -> Self {
-        let (sizes, lanes) = (args.sizes(), usize::from(args.shards));
+        let (sizes, lanes) = (args.sizes(), usize::from(args.lanes()));
         let origins_each = (args.traffic.origins as usize).div_ceil(lanes);
         let sink = |()| Sink {
             checker: Checker::new((origins_each * lanes) as u32),

@@ -42,9 +42,12 @@ pub struct Args {
     /// Give each message an idempotency key
     #[arg(long)]
     keyed: bool,
-    /// The relay's shards. Each carries one lane of the load
+    /// The relay's shards
     #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u8).range(1..=8))]
     shards: u8,
+    /// How many lanes the load is spread over, each with its own links [default: one a shard]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=8))]
+    lanes: Option<u8>,
     /// The path's MTU, which bounds the datagrams
     #[arg(long, value_name = "BYTES", default_value = "1500", value_parser = clap::value_parser!(u16).range(1280..=16_000))]
     mtu: u16,
@@ -77,6 +80,10 @@ fn parse_loss(text: &str) -> Result<f64, String> {
 }
 
 impl Args {
+    fn lanes(&self) -> u8 {
+        self.lanes.unwrap_or(self.shards)
+    }
+
     fn sizes(&self) -> Vec<usize> {
         if self.mix.is_empty() { vec![self.traffic.payload] } else { self.mix.clone() }
     }
@@ -151,7 +158,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
 
     let max_datagram = full_size(config.max_datagram.0);
     let peers =
-        Peers::join(&config, &key, wire.load_ip, relay.address("listen")?, args.shards, args.loss)
+        Peers::join(&config, &key, wire.load_ip, relay.address("listen")?, args.lanes(), args.loss)
             .with_context(|| format!("the relay's log:\n{}", relay.log()))?;
     let mut load = Load::new(peers, args);
     let mut unwritten = config.retention_bytes.0 as u64;
