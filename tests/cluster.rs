@@ -175,7 +175,7 @@ fn a_node_that_restarts_at_once_is_heard_from_its_first_message_at_the_same_or_a
 
 #[test]
 fn a_subscriber_that_stops_reading_is_cut_off_and_the_others_lose_nothing() {
-    let nodes = cluster(3, &["--client-max-pending=2MiB"]);
+    let nodes = cluster(3, &["--client-max-pending=2MiB", "--client-stall-time=1s"]);
     let subscribers = subscribers(&nodes, 1);
     let mut stuck = nodes[1].client();
     stuck.subscribe("load.>");
@@ -191,8 +191,10 @@ fn a_subscriber_that_stops_reading_is_cut_off_and_the_others_lose_nothing() {
 
 #[test]
 fn a_subscriber_that_reads_too_slowly_is_cut_off_before_the_others_lose_anything() {
-    let flags = ["--client-max-pending=1MiB", "--client-stall-rate=100KiB", "--slowdown-floor=1"];
-    let nodes = cluster(2, &flags);
+    // The kernel's buffers hide a slow reader's progress for up to a second at a time.
+    let patient = ["--client-stall-time=1500ms", "--client-stall-rate=100KiB"];
+    let nodes =
+        cluster(2, &[&patient[..], &["--client-max-pending=4MiB", "--slowdown-floor=1"]].concat());
     let subscribers = subscribers(&nodes[1..], 1);
     let mut slow = nodes[1].client();
     slow.subscribe("load.>");

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bruit::gossip::{LinkStatus, Role};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use support::load::{
     assert_accounted_for, assert_complete, busiest, delivery_rate, failures, longest_pause, stop,
     subscribers, wait_flow,
@@ -149,6 +150,8 @@ fn a_frozen_leaf_holds_up_no_other() {
 #[test]
 #[ignore = "the full form, which is timed"]
 fn one_relay_serves_500_leaves_and_a_frozen_one_slows_no_other() {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
     assert!(freeze_one_leaf(500, 10, 8 * SECOND) >= 0.9);
 }
 
