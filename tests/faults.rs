@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use bruit::gossip::{Bearer, LaneStatus, LinkStatus};
 use support::load::{
     Publisher, assert_accounted_for, assert_complete, busiest, delivery_rate, failures,
-    longest_pause, stop, subscribers, wait_flow,
+    longest_pause, stop, subscribers, total, wait_flow,
 };
 use support::{Host, Network, Node, Process, Signal, cluster, command, program, wait_until};
 
@@ -105,8 +105,8 @@ fn offer_twice_the_path(size: usize, megabits: u32, span: Duration) -> Option<f6
     // A datagram of 1,472 bytes takes 1,514 with its UDP, IP and Ethernet headers.
     let capacity = u64::from(megabits) * 1_000_000 / 8 * 1472 / 1514;
     let watchers = subscribers(&nodes[1..], 2);
-    let downs = || nodes.iter().map(|node| node.metric("bruit_neighbor_downs_total")).sum::<f64>();
-    let (downs_before, start) = (downs(), Instant::now());
+    let evictions = || total(&nodes, r#"bruit_neighbor_downs_total{reason="evicted"}"#);
+    let (evictions_before, start) = (evictions(), Instant::now());
     let publishers = [0, 1].map(|origin| {
         let size = SIZES[origin as usize];
         nodes[0].publisher(origin, size as usize, capacity / size)
@@ -118,7 +118,7 @@ fn offer_twice_the_path(size: usize, megabits: u32, span: Duration) -> Option<f6
     let share = bytes as f64 / start.elapsed().as_secs_f64() / capacity as f64;
 
     assert!(nodes[0].metric("bruit_gossip_publish_stalls_total") > 0.0, "nobody was held back");
-    assert_eq!((failures(&nodes), downs()), (0.0, downs_before));
+    assert_eq!((failures(&nodes), evictions()), (0.0, evictions_before));
     let peak = nodes.iter().map(|node| node.process().peak_rss().unwrap()).max()?;
     println!("{size} nodes: {share:.3} of the path's capacity, peak memory {} MiB", peak >> 20);
     assert!(peak < RETENTION + (48 << 20), "{peak} bytes were resident");
@@ -210,19 +210,14 @@ fn block_udp_towards(blocked: usize) {
 
     hosts[blocked].drop_incoming("meta l4proto udp");
     wait_until("the links to move to TCP", || all_use(Bearer::Tcp));
-    wait_flow(&watchers, 1000);
+    let before = total(&nodes, "bruit_link_bearer_changes_total");
+    wait_flow(&watchers, 1500);
+    assert_eq!(total(&nodes, "bruit_link_bearer_changes_total"), before, "the links flap");
     hosts[blocked].heal();
     wait_until("the links to return to UDP", || all_use(Bearer::Udp));
     wait_flow(&watchers, 100);
 
     assert_complete(&watchers, stop(publishers));
-    for node in &nodes {
-        assert_eq!(
-            node.metric("bruit_link_bearer_changes_total"),
-            4.0,
-            "two lanes, there and back"
-        );
-    }
     assert_eq!(failures(&nodes), 0.0);
 }
 

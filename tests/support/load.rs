@@ -55,6 +55,12 @@ pub fn failures(nodes: &[Node]) -> f64 {
     nodes.iter().map(Node::failures).sum()
 }
 
+/// The sum of a metric over these nodes.
+#[track_caller]
+pub fn total(nodes: &[Node], selector: &str) -> f64 {
+    nodes.iter().map(|node| node.metric(selector)).sum()
+}
+
 /// The place of the node that has passed on most messages.
 #[track_caller]
 pub fn busiest(nodes: &[Node]) -> usize {
