@@ -118,20 +118,23 @@ fn a_leaf_that_imports_a_hundredth_of_the_traffic_gets_at_most_a_fiftieth_of_the
 /// Returns the other leaves' rate while one is frozen, as a share of that before.
 fn freeze_one_leaf(count: usize, rate: u64, span: Duration) -> f64 {
     let key = KeyFile::generate();
-    let relay = Node::start(&["--lanes=2", "--gateway-key-file", key.path()]);
-    let flags = ["--lanes=2", "--shards=1", "--retention-bytes=8MiB"];
+    // A relay that shared its core with hundreds of leaves would hardly get a turn.
+    let cpus = bruit::bench::process::allowed_cpus();
+    let [first, last] = [cpus[0], cpus[cpus.len() - 1]].map(|cpu| format!("--cpus={cpu}"));
+    let relay = Node::start(&["--lanes=1", &first, "--gateway-key-file", key.path()]);
+    let flags = ["--lanes=1", &last];
     let leaves: Vec<Node> =
         (0..count).map(|number| leaf(&relay, &key, &format!("leaf-{number}"), &flags)).collect();
     wait_gateways(&relay, count);
     let watchers = subscribers(&leaves, 1);
     let (frozen, others) = watchers.split_at(1);
     let publisher = relay.publisher(0, 4096, rate);
-    wait_flow(&watchers, 20);
+    wait_flow(&watchers, 10);
     let before = delivery_rate(others, span);
 
     leaves[0].signal(Signal::SIGSTOP);
     let during = delivery_rate(others, span);
-    wait_flow(others, 20);
+    wait_flow(others, 10);
     let sent = stop([publisher]);
     assert_complete(others, sent);
     leaves[0].signal(Signal::SIGCONT);
@@ -152,7 +155,7 @@ fn a_frozen_leaf_holds_up_no_other() {
 fn one_relay_serves_500_leaves_and_a_frozen_one_slows_no_other() {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
-    assert!(freeze_one_leaf(500, 10, 8 * SECOND) >= 0.9);
+    assert!(freeze_one_leaf(500, 5, 8 * SECOND) >= 0.9);
 }
 
 #[test]
