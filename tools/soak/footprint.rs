@@ -18,6 +18,18 @@ struct Sample {
     descriptors: usize,
 }
 
+impl Sample {
+    /// As the kernel sees it, which does not depend on the node answering.
+    fn of(node: &Node) -> Self {
+        let process = format!("/proc/{}", node.process().pid());
+        let status = fs::read_to_string(format!("{process}/status")).unwrap();
+        let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
+        let resident = resident.expect("the node is alive").trim_end_matches("kB").trim();
+        let descriptors = fs::read_dir(format!("{process}/fd")).unwrap().count();
+        Self { resident_kib: resident.parse().unwrap(), descriptors }
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Footprint(Vec<Sample>);
 
@@ -27,10 +39,7 @@ impl Footprint {
         let mut footprints = vec![Self::default(); nodes.len()];
         while Instant::now() < end {
             for (footprint, node) in footprints.iter_mut().zip(nodes) {
-                let descriptors =
-                    fs::read_dir(format!("/proc/{}/fd", node.process().pid())).unwrap();
-                let resident_kib = node.status()["resident_bytes"].as_u64().unwrap() / 1024;
-                footprint.0.push(Sample { resident_kib, descriptors: descriptors.count() });
+                footprint.0.push(Sample::of(node));
             }
             sleep(INTERVAL);
         }
