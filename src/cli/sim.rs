@@ -22,7 +22,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value = "20", value_parser = clap::value_parser!(u32).range(1..))]
     publishers: u32,
     /// Messages a second, from all publishers together
-    #[arg(long, value_name = "N", default_value = "40", value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
+    #[arg(long, value_name = "N", default_value = "20", value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
     rate: u32,
     /// The size of each message, of which 8 bytes are its stamp
     #[arg(long, value_name = "BYTES", default_value = "64", value_parser = Size::parse)]

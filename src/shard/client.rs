@@ -156,6 +156,6 @@ impl Host for Context<'_> {
         message: &Message<'_>,
         key: Option<Key>,
     ) -> Result<bool, PublishError> {
-        self.publish_keyed(LaneSlot(lane), message, key).map(|fate| fate == Published::Fresh)
+        self.publish(LaneSlot(lane), message, key).map(|fate| fate == Published::Fresh)
     }
 }

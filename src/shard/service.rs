@@ -125,16 +125,6 @@ impl Context<'_> {
         self.switch.lanes.choose()
     }
 
-    /// Publishes to the cluster and to the rest of this node. The caller has checked the subject.
-    #[inline]
-    pub fn publish(
-        &mut self,
-        lane: LaneSlot,
-        message: &Message<'_>,
-    ) -> Result<Published, PublishError> {
-        self.publish_keyed(lane, message, self.prefetch_key(message))
-    }
-
     /// Hashes a message's key, if it has one, and starts to fetch its place in the table. Do so for
     /// several messages before publishing the first, and their cache misses overlap.
     #[inline]
@@ -142,9 +132,10 @@ impl Context<'_> {
         self.switch.keys.key(message)
     }
 
-    /// As [`Context::publish`], given what [`Context::prefetch_key`] returned for this message.
+    /// Publishes to the cluster and to the rest of this node. The caller has checked the subject, and
+    /// `key` is what [`Context::prefetch_key`] returned for this message.
     #[inline]
-    pub fn publish_keyed(
+    pub fn publish(
         &mut self,
         lane: LaneSlot,
         message: &Message<'_>,

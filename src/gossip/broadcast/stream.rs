@@ -61,6 +61,7 @@ pub struct Stream {
     /// The peer that sends this stream eagerly. For a flood, the last that brought something new.
     pub parent: Option<PeerIndex>,
     pub way: Way,
+    is_forgotten: bool,
     pub is_flood: bool,
     pub is_own: bool,
     pub is_deliverable: bool,
@@ -105,6 +106,7 @@ impl Stream {
             parent: None,
             way: Way::default(),
             is_flood,
+            is_forgotten: false,
             is_own: false,
             is_deliverable: false,
             is_assembling: false,
@@ -141,7 +143,8 @@ impl Stream {
 
 #[derive(Default)]
 pub struct Streams {
-    slots: Vec<Option<Stream>>,
+    /// An `Option` would keep its tag among the cold fields, and cost each frame a cache miss.
+    slots: Vec<Stream>,
     free: Vec<Slot>,
     /// Only ever probed, never walked, so its random order cannot steer a simulation.
     by_id: HashMap<u64, Slot, ahash::RandomState>,
@@ -178,28 +181,29 @@ impl Streams {
     /// The stream in a slot that was noted earlier, and may have been emptied or refilled since.
     #[inline]
     pub fn get_mut(&mut self, slot: Slot) -> Option<&mut Stream> {
-        self.slots.get_mut(slot as usize)?.as_mut()
+        self.slots.get_mut(slot as usize).filter(|stream| !stream.is_forgotten)
     }
 
+    #[inline]
     pub fn get(&self, slot: Slot) -> Option<&Stream> {
-        self.slots.get(slot as usize)?.as_ref()
+        self.slots.get(slot as usize).filter(|stream| !stream.is_forgotten)
     }
 
     pub fn insert(&mut self, stream: Stream) -> Slot {
-        let slot = self.free.pop().unwrap_or_else(|| {
-            self.slots.push(None);
-            self.end() - 1
-        });
+        let slot = self.free.pop().unwrap_or(self.end());
         self.by_id.insert(stream.id, slot);
-        self.slots[slot as usize] = Some(stream);
+        match self.slots.get_mut(slot as usize) {
+            Some(place) => *place = stream,
+            None => self.slots.push(stream),
+        }
         slot
     }
 
     pub fn remove(&mut self, slot: Slot) {
-        if let Some(stream) = self.slots[slot as usize].take() {
-            self.by_id.remove(&stream.id);
-            self.free.push(slot);
-        }
+        let blank = Stream::new(Tick::ZERO, 0, NodeId::default(), 0, Mark::default(), false);
+        let stream = std::mem::replace(&mut self[slot], Stream { is_forgotten: true, ..blank });
+        self.by_id.remove(&stream.id);
+        self.free.push(slot);
     }
 }
 
@@ -208,13 +212,13 @@ impl Index<Slot> for Streams {
 
     #[inline]
     fn index(&self, slot: Slot) -> &Stream {
-        self.get(slot).expect("the slot was just looked up")
+        &self.slots[slot as usize]
     }
 }
 
 impl IndexMut<Slot> for Streams {
     #[inline]
     fn index_mut(&mut self, slot: Slot) -> &mut Stream {
-        self.get_mut(slot).expect("the slot was just looked up")
+        &mut self.slots[slot as usize]
     }
 }

@@ -37,13 +37,16 @@ pub enum Verdict {
 pub struct Window {
     base: u64,
     slots: VecDeque<Position>,
+    /// A copy of the last slot. It is the one that links and delivery want, and reading it from
+    /// the slots would wait for the write that has just missed the cache.
+    newest: Position,
     /// Whether frames before `base` may still be new, as when a flood's first frames are reordered.
     is_open_below: bool,
 }
 
 impl Window {
     pub fn new(base: u64, is_open_below: bool) -> Self {
-        Self { base, slots: VecDeque::new(), is_open_below }
+        Self { base, slots: VecDeque::new(), newest: HOLE, is_open_below }
     }
 
     #[inline]
@@ -60,10 +63,10 @@ impl Window {
     /// Where the frame was put. Retention may have dropped it since.
     #[inline]
     pub fn get(&self, seq: u64) -> Option<Position> {
-        self.slots
-            .get(seq.checked_sub(self.base)? as usize)
-            .copied()
-            .filter(|position| *position != HOLE)
+        let index = seq.checked_sub(self.base)? as usize;
+        let position =
+            if index + 1 == self.slots.len() { self.newest } else { *self.slots.get(index)? };
+        (position != HOLE).then_some(position)
     }
 
     #[inline]
@@ -112,6 +115,7 @@ impl Window {
         }
         if seqs.start == self.end() && seqs.end == seqs.start + 1 {
             self.slots.push_back(position);
+            self.newest = position;
             return true;
         }
         if self.is_open_below && seqs.start < self.base && holes.take(self.base - seqs.start) {
@@ -126,7 +130,12 @@ impl Window {
                 None => self.slots.push_back(position),
             }
         }
+        self.note_newest();
         is_kept
+    }
+
+    fn note_newest(&mut self) {
+        self.newest = self.slots.back().copied().unwrap_or(HOLE);
     }
 
     /// Adds holes up to `end`. If they are too many, starts afresh there and returns false.
@@ -139,6 +148,7 @@ impl Window {
             self.clear(holes);
             self.base = end;
         }
+        self.note_newest();
         is_kept
     }
 

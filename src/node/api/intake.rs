@@ -103,7 +103,7 @@ impl Intake {
             }
             let key = keys.get(next_key).copied().flatten();
             next_key = KEYS_AHEAD.min(next_key + 1);
-            match cx.publish_keyed(self.lane, &message, key) {
+            match cx.publish(self.lane, &message, key) {
                 Ok(Published::Fresh) if !deliver(&message) => turn_end = 0,
                 Ok(_) => {}
                 Err(PublishError::Busy) => return Progress { has_more: false, refused },

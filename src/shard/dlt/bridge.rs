@@ -42,7 +42,7 @@ impl Bridge {
         for _ in 0..GROUPS_PER_TURN {
             let keyed = |_| messages.next().map(|message| (message, cx.prefetch_key(&message)));
             for (message, key) in std::array::from_fn::<_, GROUP, _>(keyed).into_iter().flatten() {
-                match cx.publish_keyed(self.lane, &message, key) {
+                match cx.publish(self.lane, &message, key) {
                     Ok(_) => {}
                     Err(PublishError::Busy) => return Tick::NEVER,
                     Err(_) => _ = self.shared.dropped.fetch_add(1, Ordering::Relaxed),
