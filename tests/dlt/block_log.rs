@@ -67,6 +67,17 @@ fn a_write_torn_or_damaged_at_any_byte_leaves_a_prefix_that_can_be_added_to() {
 }
 
 #[test]
+fn an_index_that_has_lost_a_mark_ends_the_log_there() {
+    let (dir, blocks) = (tempfile::tempdir().unwrap(), extend(&mut forge(), 4));
+    drop(filled(dir.path(), 10, &blocks));
+    let path = file(dir.path(), 1, "index");
+    let mut index = fs::read(&path).unwrap();
+    index.drain(28..36);
+    fs::write(&path, index).unwrap();
+    assert_eq!(contents(&mut filled(dir.path(), 10, &[])), blocks[0]);
+}
+
+#[test]
 fn a_block_that_rots_while_the_log_is_open_is_never_served() {
     let (dir, blocks) = (tempfile::tempdir().unwrap(), extend(&mut forge(), 10));
     let mut log = filled(dir.path(), 10, &blocks);

@@ -91,12 +91,18 @@ impl Segment {
             let bytes = blocks.get(start.offset()..end.offset());
             let bytes = bytes.filter(|bytes| start.leads_to(bytes, end));
             let Some(block) = bytes.and_then(|bytes| Block::opaque(bytes).ok()) else { break };
+            // Checksums run on, so two blocks whose mark was lost would pass for one. No block holds
+            // its own id, and the next one starts with it.
+            let id = block.id();
+            if bytes.is_some_and(|bytes| memchr::memmem::find(bytes, &id.0).is_some()) {
+                break;
+            }
             match segment.ids.last() {
                 Some(parent) if *parent == block.previous => {}
                 None if header.first == block.number() => segment.previous = block.previous,
                 _ => break,
             }
-            segment.ids.push(block.id());
+            segment.ids.push(id);
             segment.marks.push(end);
         }
         Ok(segment)
