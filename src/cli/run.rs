@@ -169,7 +169,11 @@ impl Process {
             if joining_until.take_if(|until| node.is_ready() || Instant::now() > *until).is_some() {
                 notify(&[NotifyState::Ready]);
             }
-            huge_pages.take_if(|withheld| withheld.is_outgrown());
+            if let Some(withheld) = huge_pages.take_if(|withheld| withheld.is_outgrown()) {
+                drop(withheld);
+                // Keys touch their whole table sooner than this loop can notice.
+                node.gather_huge_pages();
+            }
             match signals.recv_timeout(TICK) {
                 Ok(SIGHUP) => self.reload(),
                 Ok(_) => return Ok(()),

@@ -35,6 +35,15 @@ impl Rows {
         Ok(Self(NonNull::slice_from_raw_parts(start.cast(), count)))
     }
 
+    /// Kernels before 6.1 refuse this, and are only slower.
+    pub fn collapse(&self) {
+        const MADV_COLLAPSE: libc::c_int = 25;
+        // SAFETY: the range is this mapping, and the advice changes none of its content.
+        unsafe {
+            libc::madvise(self.0.as_ptr().cast(), size_of_val(self.as_slice()), MADV_COLLAPSE)
+        };
+    }
+
     #[inline]
     pub fn as_slice(&self) -> &[Row] {
         // SAFETY: the mapping is page-aligned and lives as long as `self`; zeroes are valid atomics.

@@ -59,6 +59,11 @@ pub struct Table {
 }
 
 impl Table {
+    /// Moves the pages in use onto huge ones now, which the kernel would take minutes to do.
+    pub(crate) fn gather_huge_pages(&self) {
+        self.rows.collapse();
+    }
+
     /// A table for `capacity` keys a `window`. It takes 32 bytes a key, once it is used.
     pub fn new(capacity: usize, window: Duration) -> io::Result<Self> {
         Ok(Self {

@@ -14,9 +14,10 @@ mod start;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use crate::dedup;
 use crate::gossip::{Ban, Keyring, Keys, NodeId};
 pub use crate::settings::HostPort;
 use crate::settings::Invalid;
@@ -77,6 +78,7 @@ pub struct Node {
     addresses: Addresses,
     shards: Shards,
     lookup: Lookup,
+    recent_keys: Arc<dedup::Table>,
     api: api::Api,
     is_draining: AtomicBool,
     state: Mutex<State>,
@@ -142,6 +144,11 @@ impl Node {
     /// Whether every shard's thread is alive.
     pub fn is_running(&self) -> bool {
         self.shards.are_running()
+    }
+
+    /// Moves what the table of keys has touched so far onto huge pages.
+    pub(crate) fn gather_huge_pages(&self) {
+        self.recent_keys.gather_huge_pages();
     }
 
     /// Whether every lane has a neighbour, or needs none, and the node is not shutting down.

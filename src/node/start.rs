@@ -85,13 +85,15 @@ impl Builder {
         let contacts = contacts(own, &lookup, faces.discovery(), &builder.wakers())?;
         let keys = contacts.keys.clone();
         faces.discovery().inspect(|discovery| discovery.follow(&keys.cluster));
+        let recent_keys = Table::new(own.dedup_keys, own.dedup_window)
+            .map(Arc::new)
+            .map_err(Error::during("reserve memory for dedup_keys"))?;
         let shards = builder.start(Gossip {
             port,
             dial_from: own.dial_from(),
             profile,
             contacts,
-            recent_keys: Table::new(own.dedup_keys, own.dedup_window)
-                .map_err(Error::during("reserve memory for dedup_keys"))?,
+            recent_keys: recent_keys.clone(),
             hook,
             greeting_timeout: own.greeting_timeout,
             max_greetings: own.max_greetings,
@@ -105,6 +107,7 @@ impl Builder {
             addresses,
             shards,
             lookup,
+            recent_keys,
             is_draining: AtomicBool::new(false),
             state: Mutex::new(state),
         })

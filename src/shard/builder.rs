@@ -31,7 +31,7 @@ pub(crate) struct Gossip {
     pub dial_from: IpAddr,
     pub profile: Profile,
     pub contacts: Contacts,
-    pub recent_keys: Table,
+    pub recent_keys: Arc<Table>,
     pub hook: Option<Hook>,
     pub greeting_timeout: Duration,
     pub max_greetings: usize,
@@ -118,7 +118,7 @@ impl Builder {
         let wakers = self.wakers();
         let (mailboxes, commands): (Vec<_>, Vec<_>) =
             wakers.iter().cloned().map(Mailbox::new).unzip();
-        let (clock, recent_keys) = (self.clock, Arc::new(gossip.recent_keys));
+        let (clock, recent_keys) = (self.clock, gossip.recent_keys);
         let ready_lanes = Arc::<AtomicU64>::default();
         let mut shards =
             Shards { mailboxes, threads: Mutex::default(), ready_lanes, lane_count, clock };
