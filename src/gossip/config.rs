@@ -94,7 +94,7 @@ settings! {
         /// stream from the announcer instead.
         graft_timeout: Duration = millis(200) => millis(1)..=secs(60),
         /// How far a link may lag before the publisher is asked to slow down.
-        slowdown_lag: Duration = millis(50) => millis(1)..=secs(60),
+        slowdown_lag: Duration = millis(50) => millis(5)..=secs(60),
         /// Slow nodes never hold a publisher below this share of its rate: they are left behind
         /// instead. 1 ignores them.
         slowdown_floor: f64 = 0.25 => 0.01..=1.0,

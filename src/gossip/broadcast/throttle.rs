@@ -20,7 +20,7 @@ const STRAGGLING_LAGS: u32 = 40;
 const LAGGING_WEAR: u64 = 16;
 const STRAGGLING_WEAR: u64 = 160;
 /// A frame that leaves within this time needs no closer look.
-const NO_LAG_NANOS: u64 = 1_000_000;
+const NO_LAG_NANOS: u64 = 4_000_000;
 const CUT: f64 = 0.85;
 /// The growth of the limit in each interval without a hint.
 const RECOVERY: f64 = 1.02;
