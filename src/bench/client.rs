@@ -25,6 +25,8 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const WINDOW: usize = 4 << 20;
 /// Roughly what the protocol adds to a payload.
 const OVERHEAD: usize = 32;
+/// The same load runs unmeasured first, so that a server's first touch of its memory is not counted.
+const WARM_UP: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(1);
 /// After this much silence, what has not come is taken for lost.
 const QUIET: Duration = Duration::from_secs(5);
@@ -132,37 +134,66 @@ pub fn run(args: &Args) -> Result<()> {
 
     // No other run on the same server shares these subjects.
     let prefix = format!("{:06x}", rand::random::<u32>() >> 8);
-    let subjects = (0..args.subjects).map(|number| format!("{prefix}.m.{number}")).collect();
-    let content = Content { subjects, size: args.traffic.payload, is_keyed: args.keyed };
-    let pattern = format!("{prefix}.m.{}", if args.subjects == 1 { "0" } else { "*" });
     let _idle = connect_idle(args, servers.subscribing, &prefix)?;
-    let subscribe = |_| Subscriber::start(dial(servers.subscribing)?, &pattern, origins);
-    let subscribers = (0..args.subscribers).map(subscribe).collect::<Result<Vec<_>>>()?;
-    await_route(&servers, &format!("{prefix}.probe"), content.size)?;
-
-    let cpu_before = servers.cpu_time()?;
-    let (start, schedules) = publish(args, servers.publishing, &content, &subscribers)?;
-    let accepted: u64 = schedules.iter().map(Schedule::sent).sum();
-    let end = await_deliveries(&subscribers, accepted)?;
-    let cpu = servers.cpu_time()? - cpu_before;
+    await_route(&servers, &format!("{prefix}.probe"), args.traffic.payload)?;
+    drop(load(
+        args,
+        &servers,
+        &format!("{prefix}.w"),
+        "warming up",
+        args.common.duration.min(WARM_UP),
+    )?);
+    let Run { subscribers, offered, accepted, elapsed, cpu } =
+        load(args, &servers, &format!("{prefix}.m"), "measuring", args.common.duration)?;
 
     let keyed = if args.keyed { "keyed " } else { "" };
-    let title = format!("Through the NATS port: {keyed}messages of {} B", content.size);
+    let title = format!("Through the NATS port: {keyed}messages of {} B", args.traffic.payload);
     let (mut report, mut latency) = (Report::new(title), Latency::default());
     if let Some(io) = servers.relays.first().and_then(|relay| relay.field("io")) {
         report.text("io", "backend", io);
     }
     subscribers.iter().for_each(|subscriber| latency.merge(&subscriber.seen().latency));
     let tally = subscribers.iter().map(|subscriber| subscriber.seen().tally()).sum();
-    let offered = schedules.iter().map(Schedule::offered).sum();
     report.totals(offered, accepted, args.subscribers.into(), tally);
-    report.rate(accepted, (end - start).max(args.common.duration)).latency(&latency);
+    report.rate(accepted, elapsed).latency(&latency);
     if !servers.pids.is_empty() {
         let each = cpu.as_nanos() as f64 / accepted as f64;
         report.number("relay_cpu_ns_per_msg", "server CPU a message", each, "ns");
         report.peak_rss(servers.pids.iter().copied().map(process::peak_rss).sum::<Result<_>>()?);
     }
     report.print(args.common.json)
+}
+
+/// One spell of load.
+struct Run {
+    subscribers: Vec<Subscriber>,
+    offered: u64,
+    accepted: u64,
+    elapsed: Duration,
+    cpu: Duration,
+}
+
+fn load(
+    args: &Args,
+    servers: &Servers,
+    prefix: &str,
+    step: &str,
+    duration: Duration,
+) -> Result<Run> {
+    let subjects = (0..args.subjects).map(|number| format!("{prefix}.{number}")).collect();
+    let content = Content { subjects, size: args.traffic.payload, is_keyed: args.keyed };
+    let pattern = format!("{prefix}.{}", if args.subjects == 1 { "0" } else { "*" });
+    let subscribe =
+        |_| Subscriber::start(dial(servers.subscribing)?, &pattern, args.traffic.origins);
+    let subscribers = (0..args.subscribers).map(subscribe).collect::<Result<Vec<_>>>()?;
+
+    let (cpu_before, progress) = (servers.cpu_time()?, Progress::start(step, duration));
+    let (start, schedules) =
+        publish(args, servers.publishing, &content, duration, &subscribers, &progress)?;
+    let accepted = schedules.iter().map(Schedule::sent).sum();
+    let offered = schedules.iter().map(Schedule::offered).sum();
+    let elapsed = (await_deliveries(&subscribers, accepted)? - start).max(duration);
+    Ok(Run { subscribers, offered, accepted, elapsed, cpu: servers.cpu_time()? - cpu_before })
 }
 
 fn dial(address: SocketAddr) -> Result<TcpStream> {
@@ -218,19 +249,20 @@ fn publish(
     args: &Args,
     address: SocketAddr,
     content: &Content,
+    duration: Duration,
     subscribers: &[Subscriber],
+    progress: &Progress,
 ) -> Result<(Tick, Vec<Schedule>)> {
-    let (origins, Common { rate, duration, .. }) = (u64::from(args.traffic.origins), &args.common);
+    let (origins, rate) = (u64::from(args.traffic.origins), args.common.rate);
     let window = (WINDOW / (content.size + OVERHEAD)) as u64 / origins + 2;
     let start = now() + POLL * (5 + args.traffic.origins);
     let start_one = |origin: u64| {
-        let schedule = Schedule::new(start, *duration, rate.map(|rate| (rate + origin) / origins));
+        let schedule = Schedule::new(start, duration, rate.map(|rate| (rate + origin) / origins));
         let limit = if rate.is_some() { u64::MAX } else { window };
         Publisher::start_with(dial(address)?, content.clone(), origin as u32, schedule, limit)
     };
     let publishers = (0..origins).map(start_one).collect::<Result<Vec<_>>>()?;
-    let progress = Progress::start("publishing", *duration);
-    while now() < start + *duration {
+    while now() < start + duration {
         std::thread::sleep(if rate.is_some() { 100 * POLL } else { POLL });
         let delivered = subscribers.iter().map(|each| each.seen().tally().delivered).min();
         let delivered = delivered.unwrap_or(0);
