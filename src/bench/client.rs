@@ -136,13 +136,8 @@ pub fn run(args: &Args) -> Result<()> {
     let prefix = format!("{:06x}", rand::random::<u32>() >> 8);
     let _idle = connect_idle(args, servers.subscribing, &prefix)?;
     await_route(&servers, &format!("{prefix}.probe"), args.traffic.payload)?;
-    drop(load(
-        args,
-        &servers,
-        &format!("{prefix}.w"),
-        "warming up",
-        args.common.duration.min(WARM_UP),
-    )?);
+    let warm_up = args.common.duration.min(WARM_UP);
+    load(args, &servers, &format!("{prefix}.w"), "warming up", warm_up)?;
     let Run { subscribers, offered, accepted, elapsed, cpu } =
         load(args, &servers, &format!("{prefix}.m"), "measuring", args.common.duration)?;
 

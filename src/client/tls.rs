@@ -18,7 +18,11 @@ use super::access::read_text;
 pub(super) const HANDSHAKE_RECORD: u8 = 22;
 
 /// One end of a TLS connection.
-pub(super) struct Tls(Connection);
+pub(super) struct Tls {
+    connection: Connection,
+    /// Whether the peer has sent its closing alert, after which it waits for ours.
+    pub has_peer_closed: bool,
+}
 
 impl Tls {
     pub fn accept(config: Arc<ServerConfig>) -> Result<Self, rustls::Error> {
@@ -35,15 +39,16 @@ impl Tls {
         let mut connection = connection.into();
         // Callers bound what they write at once.
         connection.set_buffer_limit(None);
-        Self(connection)
+        Self { connection, has_peer_closed: false }
     }
 
     /// Appends to `plain` what `sealed` completes.
     pub fn open(&mut self, mut sealed: &[u8], plain: &mut Vec<u8>) -> std::io::Result<()> {
         // After the peer's closing alert, nothing more is read.
-        while !sealed.is_empty() && self.0.read_tls(&mut sealed)? > 0 {
-            self.0.process_new_packets().map_err(std::io::Error::other)?;
-            let mut reader = self.0.reader();
+        while !sealed.is_empty() && self.connection.read_tls(&mut sealed)? > 0 {
+            let state = self.connection.process_new_packets().map_err(std::io::Error::other)?;
+            self.has_peer_closed = state.peer_has_closed();
+            let mut reader = self.connection.reader();
             while let Ok(chunk @ [_, ..]) = reader.fill_buf() {
                 plain.extend_from_slice(chunk);
                 let len = chunk.len();
@@ -56,22 +61,22 @@ impl Tls {
     /// Appends to `sealed` what the handshake owes and, once that is over, `plain`.
     pub fn seal(&mut self, plain: &[u8], sealed: &mut Vec<u8>) {
         // Neither an unlimited buffer nor a vector refuses a write.
-        let _ = self.0.writer().write_all(plain);
-        while self.0.wants_write() && self.0.write_tls(sealed).is_ok() {}
+        let _ = self.connection.writer().write_all(plain);
+        while self.connection.wants_write() && self.connection.write_tls(sealed).is_ok() {}
     }
 
     /// Whether [`Tls::seal`] has something to write by itself.
     pub fn has_output(&self) -> bool {
-        self.0.wants_write()
+        self.connection.wants_write()
     }
 
     pub fn is_handshaking(&self) -> bool {
-        self.0.is_handshaking()
+        self.connection.is_handshaking()
     }
 
     /// Appends the alert that ends the connection.
     pub fn close(&mut self, sealed: &mut Vec<u8>) {
-        self.0.send_close_notify();
+        self.connection.send_close_notify();
         self.seal(&[], sealed);
     }
 }

@@ -86,7 +86,7 @@ fn a_reload_swaps_tokens_and_closes_the_clients_of_the_old_one() {
     for veteran in veterans {
         assert_eq!(veteran.unwrap().read(), error("Authorization Violation"));
     }
-    assert!(log_in("new").is_some() && log_in("old").is_none());
+    wait_until("the new token to work", || log_in("new").is_some() && log_in("old").is_none());
 }
 
 #[test]

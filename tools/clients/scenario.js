@@ -63,7 +63,8 @@ async function failover(near, far) {
   await near.flush();
   const first = near.info.server_id;
   console.log("kill the first node");
-  while (near.info.server_id === first) {
+  // There is no `info` between connections.
+  while ((near.info?.server_id ?? first) === first) {
     await sleep(PAUSE);
   }
   while (subscription.getReceived() === 0) {

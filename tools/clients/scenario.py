@@ -96,7 +96,8 @@ async def main(addresses: list[str], secure: list[str]) -> None:
     await refusals(middle)
     await asyncio.wait_for(failover(near, far), PATIENCE)
     for client in (near, middle, far):
-        await client.close()
+        # Under TLS this waits for the server's closing alert, or for 30 s without one.
+        await asyncio.wait_for(client.close(), 20)
 
 
 asyncio.run(main(sys.argv[1:4], sys.argv[4:]))

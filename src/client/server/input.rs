@@ -209,8 +209,10 @@ impl Server {
     fn settle(&mut self, wires: &mut impl Wires, stream: StreamId, held: Vec<u8>, stop: Stop) {
         let Some(connection) = self.connections.get(stream) else { return };
         connection.input = held;
+        let has_finished = connection.outlet.tls.as_ref().is_some_and(|tls| tls.has_peer_closed);
         let wait = match stop {
             Stop::End(end) => return self.end(wires, stream, end),
+            Stop::Short(_) if has_finished => return self.end(wires, stream, End::Left),
             Stop::Short(_) => None,
             Stop::Wait(wait) => Some(wait),
         };
