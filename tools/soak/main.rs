@@ -196,8 +196,12 @@ fn assert_gossip_adds_up(
 
 /// The node counted every query that was answered, and no more went unanswered than loss explains.
 fn assert_dht_adds_up(node: &Node, report: &Value) {
-    let [offered, answered] = ["offered", "delivered"].map(|key| report[key].as_f64().unwrap());
-    let served = node.metric("bruit_dht_queries_total");
+    let [offered, granted, refused] =
+        ["offered", "delivered", "refused"].map(|key| report[key].as_f64().unwrap());
+    // Announcements fill the store, and are then refused: that is an answer too.
+    let answered = granted + refused;
+    let served = node.metric("bruit_dht_queries_total")
+        + node.metric(r#"bruit_dht_drops_total{reason="store_full"}"#);
     println!(
         "DHT: {answered} of {offered} queries answered; {served} served, other nodes' included"
     );
