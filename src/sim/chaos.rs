@@ -37,14 +37,16 @@ pub fn run_case(seed: u64) -> Result<(), String> {
     case.world.audit.count_from_here();
     case.pass(Duration::from_secs(1), true);
     case.converge()?;
-    let world = &case.world;
-    let is_flood = world.audit.sources.iter().any(|source| source.is_flood);
-    match world.delivered_fraction() {
-        fraction if fraction < 1.0 && !is_flood => {
-            Err(format!("a healed cluster delivered only {fraction}"))
+    // A gap of unknown size lets the sums add up while delivery still waits at an old hole.
+    for _ in 0..MAX_HEALING_SECONDS {
+        let is_flood = case.world.audit.sources.iter().any(|source| source.is_flood);
+        let fraction = case.world.delivered_fraction();
+        if is_flood || fraction == 1.0 || fraction.is_nan() {
+            return case.world.verdict();
         }
-        _ => Ok(()),
+        case.pass(Duration::from_secs(1), false);
     }
+    Err(format!("a healed cluster delivered only {}", case.world.delivered_fraction()))
 }
 
 impl Case {

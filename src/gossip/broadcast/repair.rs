@@ -86,7 +86,9 @@ impl Broadcast {
         let follower = stream.window.get(end).and_then(|position| self.retention.get(position));
         let since = follower.map_or(stuck_since, |held| held.arrived_at);
         let patience = self.patience(cx, parent);
-        if cx.now - since > cx.config.retention_time / 2 {
+        // What precedes a frame that is too old to send is older still, so nobody can supply it.
+        let is_hopeless = follower.is_some_and(|held| held.age(cx.now) > self.max_age);
+        if is_hopeless || cx.now - since > cx.config.retention_time / 2 {
             self.give_up(cx, slot, end);
         } else if cx.now - stuck_since < patience / 2 || self.is_screening() {
             // Frames are still arriving to fill it.

@@ -185,6 +185,21 @@ fn an_outage_longer_than_retention_is_a_gap_of_exact_size_even_at_the_tail() {
 }
 
 #[test]
+fn neighbours_that_lack_the_same_expired_frames_do_not_wait_for_each_other() {
+    let mut world = World::cluster(8, &Config::default());
+    (4..8).for_each(|host| world.network.ports[host].is_far_side = true);
+    world.offer(1, 10, 64, secs(1));
+    world.cut([true; 2]);
+    world.offer(1, 10, 64, secs(60));
+    world.cut([false; 2]);
+    while !world.is_whole() {
+        world.offer(1, 10, 64, millis(100));
+    }
+    world.offer(1, 10, 64, secs(2));
+    assert_eq!(world.verdict(), Ok(()));
+}
+
+#[test]
 fn a_last_message_that_comes_too_old_is_a_gap() {
     let mut world = World::cluster(1, &Config::default());
     let host = world.add(0, &Config { retention_time: secs(1), ..Config::default() }, &[0]);
