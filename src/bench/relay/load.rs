@@ -19,8 +19,8 @@ const OVERHEAD: usize = 64;
 /// The most that is published in one turn, so that the sinks get theirs.
 const TURN_BYTES: usize = 512 << 10;
 /// Without a rate, the source keeps this much between itself and the slowest sink. That is enough
-/// to keep the relay in full batches, and too little for anything to be lost.
-const UNDERWAY_BYTES: usize = 4 << 20;
+/// to keep the relay in full batches, and it is what the floor gets. More only stands in a queue.
+const UNDERWAY_BYTES: usize = 1 << 20;
 /// How long nothing may arrive before what is missing counts as lost.
 const PATIENCE: Duration = Duration::from_secs(10);
 

@@ -120,7 +120,7 @@ impl Broadcast {
         let Some(peer) = self.peers.get_mut(index) else { return };
         peer.rtt = link.channel.recovery.rtt.smoothed();
         for ticket in lost {
-            peer.resend(cx, ticket.stream, ticket.seq..ticket.seq + u64::from(ticket.span));
+            peer.resend(cx, ticket.stream, ticket.seqs());
         }
 
         let mut sent = 0;

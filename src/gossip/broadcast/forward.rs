@@ -1,9 +1,9 @@
-//! Filling a link's packets from retention: resends first, then each ready stream in turn, so
-//! that a large message holds up no other stream.
+//! Filling a link's packets from retention: resends first, then the turn's fresh frames, then each
+//! ready stream in turn, so that a large message holds up no other stream.
 
 use super::frame::{Frame, Head};
 use super::peers::PeerIndex;
-use super::retention::Held;
+use super::retention::{Held, Position};
 use super::signal::Signal;
 use super::stream::{LOOK_AHEAD, Slot};
 use super::tree::mix;
@@ -22,10 +22,7 @@ pub struct Outlet<'a> {
 impl Source for Outlet<'_> {
     #[inline]
     fn has_frames(&self) -> bool {
-        self.broadcast
-            .peers
-            .get(self.index)
-            .is_some_and(|peer| !peer.ready.is_empty() || !peer.resends.is_empty())
+        self.broadcast.peers.get(self.index).is_some_and(|peer| peer.queue_len() > 0)
     }
 
     #[inline]
@@ -35,8 +32,13 @@ impl Source for Outlet<'_> {
         {
             if let Some((slot, seqs)) = peer.resends.pop_front() {
                 self.broadcast.resend(cx, self.index, slot, seqs, packet);
+            } else if let Some((ticket, position)) = peer.fresh.pop_front() {
+                self.broadcast.send_fresh(cx, self.index, ticket, position, packet);
             } else if let Some(slot) = peer.ready.pop_front() {
-                self.broadcast.streams.look_ahead(peer.ready.get(LOOK_AHEAD).copied());
+                if let Some(&far) = peer.ready.get(LOOK_AHEAD) {
+                    let near = peer.ready[LOOK_AHEAD / 2];
+                    self.broadcast.look_ahead(self.index, far, near);
+                }
                 self.broadcast.send_next(cx, self.index, slot, packet);
             } else {
                 return;
@@ -48,14 +50,42 @@ impl Source for Outlet<'_> {
 #[inline]
 fn push(cx: &mut Context, packet: &mut Writer<'_>, slot: Slot, frame: Frame<'_>, age: u32) {
     cx.counters.broadcast.forwarded_messages += u64::from(frame.head.count.get());
-    let ticket = Ticket { stream: slot, span: frame.head.span, seq: frame.head.seq.get() };
-    packet.push(ticket, frame.bytes, |copy| Head::of(copy).age = age.into());
+    packet.push(frame.ticket(slot), frame.bytes, |copy| Head::of(copy).age = age.into());
 }
 
 impl Broadcast {
     #[inline]
     pub fn outlet(&mut self, link: LinkId) -> Outlet<'_> {
         Outlet { index: self.peers.of_link(link), broadcast: self }
+    }
+
+    #[inline]
+    fn send_fresh(
+        &mut self,
+        cx: &mut Context,
+        index: PeerIndex,
+        ticket: Ticket,
+        position: Position,
+        packet: &mut Writer<'_>,
+    ) {
+        match self.retention.get(position).map(|held| (held.frame, held.age(cx.now))) {
+            Some((frame, age)) if age <= self.max_age => {
+                push(cx, packet, ticket.stream, frame, age)
+            }
+            _ => self.resend(cx, index, ticket.stream, ticket.seqs(), packet),
+        }
+    }
+
+    /// Fetches a stream far down the line, and the next frame of one that was fetched before.
+    #[inline]
+    fn look_ahead(&self, index: PeerIndex, far: Slot, near: Slot) {
+        self.streams.look_ahead(Some(far));
+        let stream = &self.streams[near];
+        if let Some(position) =
+            stream.edges.get(index.index()).and_then(|edge| stream.window.get(edge.cursor))
+        {
+            self.retention.look_ahead(position);
+        }
     }
 
     /// Sends the frame at a stream's cursor, and puts the stream back in line if there are more.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::gossip::link::frame::MAX_FRAME;
+use crate::gossip::link::frame::{MAX_FRAME, Ticket};
 use crate::gossip::{Messages, NodeId};
 
 pub const HEAD_LEN: usize = size_of::<Head>();
@@ -135,6 +135,12 @@ impl<'a> Frame<'a> {
             Piece::ref_from_prefix(self.body()).ok().filter(|_| self.head.flags & PIECE != 0)?;
         let first = self.head.seq.get() - u64::from(piece.index.get());
         Some((first..first + u64::from(piece.total.get()), part))
+    }
+
+    /// What a link needs to report the frame lost, given its stream's slot.
+    #[inline]
+    pub fn ticket(&self, stream: u32) -> Ticket {
+        Ticket { stream, span: self.head.span, seq: self.head.seq.get() }
     }
 
     /// The messages of a frame that is not a piece.

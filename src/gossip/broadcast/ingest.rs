@@ -194,7 +194,9 @@ impl Broadcast {
         stream.forget_at = cx.now + self.memory;
         self.unannounced += frame.bytes.len();
 
-        let (is_flood, parent) = (stream.is_flood, stream.parent);
+        let (is_flood, parent, home) = (stream.is_flood, stream.parent, stream.home);
+        // Pieces take turns with other streams, and a publisher is paced by its cursors.
+        let is_plain = !is_flood && !stream.is_own && frame.piece().is_none();
         for index in self.peers.indices() {
             let edge = stream.edge(index);
             if is_flood
@@ -220,8 +222,14 @@ impl Broadcast {
                 if !edge.is_ready
                     && let Some(peer) = self.peers.wake(index)
                 {
-                    edge.is_ready = true;
-                    peer.ready.push_back(slot);
+                    let is_next =
+                        is_plain && edge.cursor == seqs.start && peer.filter(home).is_none();
+                    if is_next && peer.try_fresh(cx.now, frame.ticket(slot), position) {
+                        (edge.cursor, edge.lag) = (seqs.end, Default::default());
+                    } else {
+                        edge.is_ready = true;
+                        peer.ready.push_back(slot);
+                    }
                 }
             } else if is_late
                 && index != from

@@ -233,7 +233,7 @@ impl Broadcast {
                 .and_then(|position| self.retention.get(position))
                 .map_or(self.retention.reach(now), |held| now - held.arrived_at)
         });
-        (peer.ready.len() + peer.resends.len(), next.unwrap_or_default())
+        (peer.queue_len(), next.unwrap_or_default())
     }
 }
 

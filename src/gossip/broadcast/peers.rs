@@ -4,12 +4,15 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
+use super::retention::Position;
 use super::signal::Signal;
 use super::stream::Slot;
 use crate::gossip::Role;
 use crate::gossip::context::Context;
 use crate::gossip::filter::Filter;
 use crate::gossip::link::LinkId;
+use crate::gossip::link::frame::Ticket;
+use crate::time::Tick;
 
 /// Past these, work is dropped and counted: the peer's timers will ask for it again.
 const MAX_MAIL: usize = 8 << 20;
@@ -35,6 +38,10 @@ pub struct Peer {
     /// For a gateway whose cluster imports only some subjects: that cluster, and its filter.
     filter: Option<(u32, Filter)>,
     pub rtt: Duration,
+    /// One turn's frames for a peer that keeps up. Their cursors have moved already, so sending
+    /// them reads retention in order and touches no stream.
+    pub fresh: VecDeque<(Ticket, Position)>,
+    fresh_at: Tick,
     /// The streams that have frames past their cursor, served in turn.
     pub ready: VecDeque<Slot>,
     /// Frames that were lost, came late or were asked for. They go first.
@@ -61,6 +68,8 @@ impl Peer {
             role,
             filter,
             rtt,
+            fresh: VecDeque::new(),
+            fresh_at: Tick::ZERO,
             ready: VecDeque::new(),
             resends: VecDeque::new(),
             announcements: VecDeque::new(),
@@ -78,6 +87,22 @@ impl Peer {
     #[inline]
     pub fn filter(&self, home: u32) -> Option<&Filter> {
         self.filter.as_ref().filter(|(own, _)| *own != home).map(|(_, filter)| filter)
+    }
+
+    /// Queues a frame as fresh, unless anything from an earlier turn still waits.
+    #[inline]
+    pub fn try_fresh(&mut self, now: Tick, ticket: Ticket, position: Position) -> bool {
+        let keeps_up = self.ready.is_empty() && (self.fresh_at == now || self.fresh.is_empty());
+        if keeps_up {
+            self.fresh_at = now;
+            self.fresh.push_back((ticket, position));
+        }
+        keeps_up
+    }
+
+    #[inline]
+    pub fn queue_len(&self) -> usize {
+        self.resends.len() + self.fresh.len() + self.ready.len()
     }
 
     pub fn resend(&mut self, cx: &mut Context, slot: Slot, seqs: Range<u64>) {

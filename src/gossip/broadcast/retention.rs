@@ -208,6 +208,18 @@ impl Retention {
         })
     }
 
+    /// Fetches a frame whose turn is coming.
+    #[inline]
+    pub fn look_ahead(&self, position: Position) {
+        let block = (position >> OFFSET_BITS)
+            .checked_sub(self.first_block)
+            .and_then(|index| self.blocks.get(index as usize));
+        if let Some(start) = block.and_then(|block| block.bytes.get(position as usize % BLOCK_LEN))
+        {
+            crate::io::prefetch(start, 3);
+        }
+    }
+
     /// How far the frame has moved toward being overwritten, in 256ths.
     #[inline]
     pub fn wear(&self, position: Position) -> u64 {

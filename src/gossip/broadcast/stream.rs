@@ -18,7 +18,7 @@ use crate::time::Tick;
 pub type Slot = u32;
 
 /// How far down a queue of streams to fetch ahead.
-pub const LOOK_AHEAD: usize = 6;
+pub const LOOK_AHEAD: usize = 8;
 
 /// Where one stream stands with one peer.
 #[derive(Clone, Copy, Default)]

@@ -79,6 +79,12 @@ pub struct Ticket {
     pub seq: u64,
 }
 
+impl Ticket {
+    pub fn seqs(self) -> std::ops::Range<u64> {
+        self.seq..self.seq + u64::from(self.span)
+    }
+}
+
 /// The part of a cut frame that must open the next packet.
 #[derive(Default)]
 pub struct Overhang {
