@@ -39,6 +39,7 @@ RELAY_CELLS = [
     "--broadcast=flood --payload=32768",
     "--broadcast=flood --origins=10000",
     "--keyed",
+    "--gateways",
     "--io=epoll",
     "--io=epoll --payload=1024",
     "--veth",

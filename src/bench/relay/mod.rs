@@ -5,11 +5,14 @@ mod floor;
 mod load;
 mod peers;
 
+use std::fs::File;
 use std::io::Write;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 
 pub(super) use self::floor::Reflector;
 use self::load::Load;
@@ -19,7 +22,7 @@ use super::process::{Relay, allowed_cpus, pin};
 use super::report::Report;
 use super::wire::{self, Wire};
 use crate::gossip::link::packet::full_size;
-use crate::gossip::{BearerPolicy, ClusterKey, Config, Mode};
+use crate::gossip::{BearerPolicy, ClusterKey, Config, Keyring, Keys, Mode};
 use crate::settings::{Size, Value};
 
 /// At full speed, warming up goes on until retention has wrapped: a relay pays for its pages once.
@@ -51,6 +54,9 @@ pub struct Args {
     /// The path's MTU, which bounds the datagrams
     #[arg(long, value_name = "BYTES", default_value = "1500", value_parser = clap::value_parser!(u16).range(1280..=16_000))]
     mtu: u16,
+    /// Link the source and the sinks as gateways, each a cluster of its own
+    #[arg(long)]
+    gateways: bool,
     /// Link over TCP
     #[arg(long)]
     tcp: bool,
@@ -122,6 +128,14 @@ impl Args {
     }
 }
 
+/// A new key, in a file that has no name and so is never left behind.
+fn key_file() -> Result<(Keyring, File)> {
+    let (key, mut file) =
+        (ClusterKey::generate(), File::from(memfd_create("key", MFdFlags::MFD_CLOEXEC)?));
+    writeln!(file, "{}", key.reveal())?;
+    Ok(([key].into_iter().collect(), file))
+}
+
 pub(super) fn run(args: &Args) -> Result<()> {
     let config = args.peer_config()?;
     let mut wire = Wire::lay(&args.common, &args.wire)?;
@@ -134,20 +148,12 @@ pub(super) fn run(args: &Args) -> Result<()> {
         .get(..args.shards.into())
         .with_context(|| format!("there are only {} CPUs", cpus.len()))?;
 
-    // The key reaches the relay through a file that has no name.
-    let key = ClusterKey::generate();
-    let mut key_file = std::fs::File::from(nix::sys::memfd::memfd_create(
-        "key",
-        nix::sys::memfd::MFdFlags::MFD_CLOEXEC,
-    )?);
-    writeln!(key_file, "{}", key.reveal())?;
+    let ((cluster, cluster_file), (gateway, gateway_file)) = (key_file()?, key_file()?);
+    let path = |file: &File| format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
     let mut flags = wire.node_flags();
     flags.extend([
-        format!(
-            "--key-file=/proc/{}/fd/{}",
-            std::process::id(),
-            std::os::fd::AsRawFd::as_raw_fd(&key_file)
-        ),
+        format!("--key-file={}", path(&cluster_file)),
+        format!("--gateway-key-file={}", path(&gateway_file)),
         format!("--listen={}", SocketAddr::new(wire.node_ip, 0)),
         format!("--shards={}", args.shards),
         format!("--max-datagram={}", config.max_datagram.0),
@@ -157,9 +163,14 @@ pub(super) fn run(args: &Args) -> Result<()> {
     nix::sys::prctl::set_timerslack(1)?;
 
     let max_datagram = full_size(config.max_datagram.0);
-    let peers =
-        Peers::join(&config, &key, wire.load_ip, relay.address("listen")?, args.lanes(), args.loss)
-            .with_context(|| format!("the relay's log:\n{}", relay.log()))?;
+    let peers = Peers::join(
+        args,
+        &config,
+        &Keys { cluster, gateway },
+        wire.load_ip,
+        relay.address("listen")?,
+    )
+    .with_context(|| format!("the relay's log:\n{}", relay.log()))?;
     let mut load = Load::new(peers, args);
     let mut unwritten = config.retention_bytes.0 as u64;
     for _ in 0..MAX_WARM_UP_STEPS {

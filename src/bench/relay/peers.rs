@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use rand::RngExt;
 
+use super::Args;
 use crate::bench::schedule::now;
 use crate::gossip::{
-    Ban, ClusterKey, Config, Delivery, Identity, Keys, Lane, Profile, Sockets, StreamCommand,
-    StreamKey,
+    Ban, Config, Delivery, Identity, Keys, Lane, Profile, Sockets, StreamCommand, StreamKey,
 };
 use crate::io::{self, Driver, Event, Outbox, Setup, StreamId, socket};
 use crate::time::Tick;
@@ -32,16 +32,15 @@ pub struct Peers {
 
 impl Peers {
     pub fn join(
+        args: &Args,
         config: &Config,
-        key: &ClusterKey,
+        keys: &Keys,
         ip: IpAddr,
         relay: SocketAddr,
-        lanes_each: u8,
-        loss: f64,
     ) -> Result<Self> {
+        let (lanes_each, loss) = (args.lanes(), args.loss);
         let io_config = io::Config::default();
         let mut setup = Setup::new(&io_config)?;
-        let keys = Keys { cluster: [key.clone()].into_iter().collect(), ..Keys::default() };
         let identities = [(); 1 + SINKS].map(|()| Identity::generate());
         // Should the relay stall, they must wait for it rather than link to each other.
         let each_other = identities.each_ref().map(|identity| Ban::Node(identity.id()));
@@ -50,9 +49,11 @@ impl Peers {
             // A sink forwards nothing, so it keeps just enough to put messages in order.
             let retention_bytes =
                 if peer == 0 { config.retention_bytes } else { crate::settings::Size::mib(64) };
+            let cluster =
+                if args.gateways { format!("peer-{peer}") } else { config.cluster.clone() };
             let mut profile = Profile::new(
                 identity,
-                Config { retention_bytes, ..config.clone() },
+                Config { retention_bytes, cluster, ..config.clone() },
                 SocketAddr::new(ip, 0),
             );
             for index in 0..lanes_each {
@@ -65,7 +66,10 @@ impl Peers {
                 let mut lane =
                     Lane::new(index, profile.clone(), keys.clone(), sockets, rand::random(), now());
                 lane.set_bans(now(), &each_other);
-                lane.set_seeds(now(), &[relay], false);
+                match args.gateways {
+                    true => lane.set_gateways(now(), &[vec![relay]]),
+                    false => lane.set_seeds(now(), &[relay], false),
+                }
                 lanes.push(lane);
             }
         }
@@ -79,7 +83,7 @@ impl Peers {
             loss: (loss > 0.0).then(|| (loss, outbox())),
         };
         let deadline = now() + JOIN_TIMEOUT;
-        while !peers.lanes.iter().all(Lane::is_ready) {
+        while peers.lanes.iter().any(|lane| lane.status(now()).links.is_empty()) {
             ensure!(
                 peers.turn(deadline, |_, _, _| {})? < deadline,
                 "the peers could not join the relay"

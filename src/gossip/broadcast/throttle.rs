@@ -22,7 +22,7 @@ const STRAGGLING_WEAR: u64 = 160;
 /// A frame that leaves within this time needs no closer look.
 const NO_LAG_NANOS: u64 = 4_000_000;
 const CUT: f64 = 0.85;
-/// The growth of the limit in each interval without a hint.
+/// The growth of the limit in the first intervals without a hint.
 const RECOVERY: f64 = 1.02;
 /// When lag still grows after this long at the floor, slowing down is of no use.
 const FLOOR_PATIENCE: Duration = Duration::from_millis(500);
@@ -160,7 +160,9 @@ impl Throttle {
             self.limit.as_mut().filter(|limit| cx.now - limit.hinted_at > 4 * interval(cx))
         {
             limit.floored_at = None;
-            limit.rate *= RECOVERY.powf(elapsed.div_duration_f64(interval(cx)));
+            // The longer the calm, the likelier that the hints came from a passing stall.
+            let haste = 1.0 + (cx.now - limit.hinted_at).div_duration_f64(10 * interval(cx));
+            limit.rate *= RECOVERY.powf(haste * elapsed.div_duration_f64(interval(cx)));
         }
         self.limit.take_if(|limit| limit.rate > limit.unhinted.max(2.0 * self.rate));
     }
