@@ -27,35 +27,20 @@
 //! [`Builder::validate`] sets a hook that can refuse a message before it is forwarded.
 
 pub mod admin;
-
 pub mod bench;
-
 pub mod cli;
-
 pub mod client;
-
 pub mod counters;
-
 pub mod dedup;
-
 pub mod dht;
-
 pub mod dlt;
-
 pub mod gossip;
-
 pub mod health;
-
 pub mod io;
-
 pub mod node;
-
 pub mod settings;
-
 pub mod shard;
-
 pub mod sim;
-
 pub mod time;
 
 pub use gossip::{Ban, DownReason, Gap, Message, NodeId, Peer};

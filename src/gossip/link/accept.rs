@@ -16,7 +16,7 @@ const MAX_UNPROVEN: usize = 512;
 /// How long a dialler has to send its first sealed packet.
 const PROOF_TIMEOUT: Duration = Duration::from_secs(5);
 const COOKIE_LIFE_NANOS: u64 = 30_000_000_000;
-/// Stands in for the round trip until the first acknowledgement.
+/// Stands in for the round trip until one has been measured.
 const FIRST_RTT: Duration = Duration::from_millis(10);
 
 /// A response that may have to be sent again.

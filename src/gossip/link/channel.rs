@@ -119,6 +119,13 @@ impl Channel {
         }
     }
 
+    /// Replaces a guess by the handshake's round trip. One that is longer may include a resend.
+    pub fn shorten_first_rtt(&mut self, rtt: Duration) {
+        let rtt = rtt.min(self.recovery.rtt.smoothed());
+        self.recovery = Recovery::new(rtt);
+        self.congestion.set_pace(rtt);
+    }
+
     /// The keys for path probes: sending, then receiving.
     pub fn mac_keys(&self) -> [[u8; 32]; 2] {
         [self.sealing.mac_key(), self.opening.mac_key()]

@@ -155,7 +155,7 @@ impl Congestion {
     }
 
     /// Twice the window a round trip, so that the window limits the rate and the pacer only spreads it.
-    fn set_pace(&mut self, rtt: Duration) {
+    pub fn set_pace(&mut self, rtt: Duration) {
         self.nanos_per_byte = rtt.as_nanos() as f32 / (2 * self.window()) as f32;
         let least = Duration::from_nanos((MIN_BURST as f32 * self.nanos_per_byte) as u64);
         self.burst_time = BURST_TIME.max(least);

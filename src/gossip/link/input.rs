@@ -79,7 +79,10 @@ impl Links {
     fn prove(&mut self, cx: &mut Context, id: LinkId) -> bool {
         let state = &mut self.slots[id.index()].state;
         match std::mem::replace(state, State::Failed) {
-            State::Unproven(link, _) => *state = State::Open(link),
+            State::Unproven(mut link, _) => {
+                link.channel.shorten_first_rtt(cx.now - link.opened_at);
+                *state = State::Open(link);
+            }
             other => {
                 *state = other;
                 return false;
