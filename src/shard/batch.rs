@@ -142,8 +142,9 @@ impl Cursor {
     }
 }
 
-/// Where the subject lies in a record that begins at `start`: after the flags and its own length.
+/// Where the subject lies in a record that begins at `start`.
 #[inline]
 fn subject_of(start: usize, message: &Message<'_>) -> Range<usize> {
-    start + 3..start + 3 + message.subject.len()
+    let start = start + Message::SUBJECT_OFFSET;
+    start..start + message.subject.len()
 }

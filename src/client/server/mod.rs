@@ -283,7 +283,7 @@ impl Server {
             "version": env!("CARGO_PKG_VERSION"),
             "go": "",
             "proto": 1,
-            "wires": address.ip(),
+            "host": address.ip(),
             "port": address.port(),
             "headers": true,
             "max_payload": max_payload,

@@ -7,6 +7,17 @@ fn info(line: &str) -> serde_json::Value {
 }
 
 #[test]
+fn the_greeting_has_every_field_that_the_protocol_requires() {
+    let mut rig = Rig::open();
+    let client = rig.accept();
+    let greeting = info(&rig.read(client));
+    assert_eq!((&greeting["host"], &greeting["port"]), (&"127.0.0.1".into(), &4222.into()));
+    for field in ["server_id", "server_name", "version", "go", "headers", "max_payload", "proto"] {
+        assert!(!greeting[field].is_null(), "{field} is missing");
+    }
+}
+
+#[test]
 fn a_client_without_echo_gets_only_the_messages_of_others() {
     let mut rig = Rig::open();
     let shy = rig.connect("CONNECT {\"verbose\":false,\"echo\":false}\r\nSUB a 1\r\n");
