@@ -4,14 +4,14 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use aws_lc_rs::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use anyhow::{Result, ensure};
 
 use super::peers::{OUTBOX_BYTES, OUTBOX_TRAINS, SINKS};
 use crate::bench::process::{Relay, tethered};
 use crate::bench::progress::Progress;
 use crate::bench::schedule::{Schedule, now};
 use crate::bench::wire::Wire;
+use crate::gossip::link::gcm::{KEY_LEN, Key, Nonce};
 use crate::gossip::link::packet::{HEADER_LEN, TAG_LEN};
 use crate::io::{self, Backend, Event, Outbox, Setup, socket};
 use crate::settings::Value;
@@ -30,25 +30,15 @@ pub struct Datagrams {
 }
 
 /// The contents are zeros, so one key and one nonce give nothing away, and cost what any would.
-fn key() -> Result<LessSafeKey> {
-    UnboundKey::new(&AES_128_GCM, &[0; 16])
-        .map(LessSafeKey::new)
-        .map_err(|_| anyhow!("no AES-128-GCM"))
-}
+const KEY: [u8; KEY_LEN] = [0; _];
+const NONCE: Nonce = [0; _];
 
-fn nonce() -> Nonce {
-    Nonce::assume_unique_for_key([0; 12])
-}
-
-/// Seals the plain body of `from` into `to`, with no copy before it.
+/// Seals the plain body of the packet `from` into `to`, which is as long.
 #[inline]
-fn seal(key: &LessSafeKey, from: &[u8], to: &mut [u8]) -> Option<()> {
-    let ((header, body), (head, rest)) =
-        (from.split_at_checked(HEADER_LEN)?, to.split_at_mut(HEADER_LEN));
-    let (sealed, tag) = rest.split_at_mut(body.len().checked_sub(TAG_LEN)?);
-    head.copy_from_slice(header);
-    key.seal_out_of_place_scatter(nonce(), Aad::empty(), &body[..sealed.len()], sealed, &[], tag)
-        .ok()
+fn seal(key: &Key, from: &[u8], to: &mut [u8]) {
+    let (head, body) = to.split_at_mut(HEADER_LEN);
+    head.copy_from_slice(&from[..HEADER_LEN]);
+    key.seal_from(NONCE, &from[HEADER_LEN..from.len() - TAG_LEN], body);
 }
 
 /// The floor's process.
@@ -71,7 +61,7 @@ impl Reflector {
         io::prepare(&mut setups)?;
         let [setup] = setups;
         let (mut driver, mut outbox, key) =
-            (setup.start()?, Outbox::new(OUTBOX_BYTES, OUTBOX_TRAINS), key()?);
+            (setup.start()?, Outbox::new(OUTBOX_BYTES, OUTBOX_TRAINS), Key::new(&KEY));
         eprintln!("floor INFO started listen={}", port.address);
         loop {
             driver.wait(&mut outbox, Duration::from_secs(1))?;
@@ -81,17 +71,14 @@ impl Reflector {
                     let Some((_, body)) = datagram.split_at_mut_checked(HEADER_LEN) else {
                         return;
                     };
-                    if key.open_in_place(nonce(), Aad::empty(), body).is_err() {
+                    if key.open(NONCE, body).is_none() {
                         return;
                     }
                 }
                 for sink in &self.sinks {
                     for datagram in bytes.chunks(segment_size) {
-                        if outbox
-                            .reserve(datagram.len())
-                            .and_then(|room| seal(&key, datagram, room))
-                            .is_some()
-                        {
+                        if let Some(room) = outbox.reserve(datagram.len()) {
+                            seal(&key, datagram, room);
                             outbox.commit(socket, *sink, datagram.len());
                         }
                     }
@@ -123,7 +110,7 @@ pub fn measure(wire: &Wire, cpu: usize, datagrams: &Datagrams, duration: Duratio
     let to = floor.address("listen")?;
     let (mut driver, mut outbox) = (setup.start()?, Outbox::new(OUTBOX_BYTES, OUTBOX_TRAINS));
     let mut datagram = vec![0; datagrams.size];
-    seal(&key()?, &vec![0; datagrams.size], &mut datagram).context("cannot seal a datagram")?;
+    seal(&Key::new(&KEY), &vec![0; datagrams.size], &mut datagram);
 
     let (batch, rate) = datagrams
         .pace

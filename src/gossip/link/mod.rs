@@ -11,6 +11,7 @@ mod control;
 mod curve;
 mod dial;
 pub(crate) mod frame;
+pub(crate) mod gcm;
 mod handshake;
 mod hello;
 mod input;

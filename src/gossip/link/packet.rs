@@ -1,15 +1,16 @@
 //! The layout of a sealed packet, and the keys that seal and open it.
 
-use aws_lc_rs::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+pub use super::gcm::TAG_LEN;
+use super::gcm::{Key, Nonce};
 
 /// Every path is taken to carry a packet of this size, and handshakes are padded to prove it.
 pub const BASE_SIZE: usize = 1200;
 /// The size of packets over TCP, and the most that a peer may send on any bearer.
 pub const MAX_SIZE: usize = 16 << 10;
 pub const HEADER_LEN: usize = size_of::<Header>();
-pub const TAG_LEN: usize = 16;
 /// A key seals 2^22 packets: half of what RFC 9001 allows AES-GCM for packets four times as large.
 const EPOCH_BITS: u32 = 22;
 
@@ -71,7 +72,7 @@ impl Header {
     /// The header is the nonce. That authenticates it, without the cost of associated data.
     #[inline]
     fn nonce(&self) -> Nonce {
-        Nonce::assume_unique_for_key(zerocopy::transmute!(*self))
+        zerocopy::transmute!(*self)
     }
 }
 
@@ -79,8 +80,8 @@ impl Header {
 /// signal, and the key before stays at hand for late packets.
 pub struct Cipher {
     secret: [u8; 32],
-    current: (u64, LessSafeKey),
-    adjacent: Option<Box<(u64, LessSafeKey)>>,
+    current: (u64, Key),
+    adjacent: Option<Box<(u64, Key)>>,
 }
 
 impl Cipher {
@@ -89,10 +90,9 @@ impl Cipher {
         Self { secret, current: Self::key(&secret, 0), adjacent: None }
     }
 
-    fn key(secret: &[u8; 32], epoch: u64) -> (u64, LessSafeKey) {
+    fn key(secret: &[u8; 32], epoch: u64) -> (u64, Key) {
         let bytes = blake3::keyed_hash(secret, &epoch.to_le_bytes());
-        let key = UnboundKey::new(&AES_128_GCM, &bytes.as_bytes()[..16]);
-        (epoch, LessSafeKey::new(key.expect("AES-128 takes 16 bytes")))
+        (epoch, Key::new(bytes.as_bytes().first_chunk().expect("a hash is longer than a key")))
     }
 
     /// A key for this direction's unsealed packets.
@@ -108,20 +108,17 @@ impl Cipher {
         if epoch != self.current.0 {
             self.current = Self::key(&self.secret, epoch);
         }
-        let (head, rest) = packet.split_at_mut(HEADER_LEN);
-        let (frames, tail) = rest.split_at_mut(rest.len() - TAG_LEN);
+        let (head, body) = packet.split_at_mut(HEADER_LEN);
         head.copy_from_slice(header.as_bytes());
-        let tag = self.current.1.seal_in_place_separate_tag(header.nonce(), Aad::empty(), frames);
-        tail.copy_from_slice(tag.expect("a packet is far below the cipher's limit").as_ref());
+        self.current.1.seal(header.nonce(), body);
     }
 
     /// Decrypts `body`, which is all that follows the header, and returns its frames.
     #[inline]
     pub fn open<'a>(&mut self, header: &Header, body: &'a mut [u8]) -> Option<&'a mut [u8]> {
-        let (nonce, aad) = (header.nonce(), Aad::empty());
         let epoch = header.number() >> EPOCH_BITS;
         if epoch == self.current.0 {
-            return self.current.1.open_in_place(nonce, aad, body).ok();
+            return self.current.1.open(header.nonce(), body);
         }
         if epoch.abs_diff(self.current.0) > 1 {
             return None;
@@ -129,7 +126,7 @@ impl Cipher {
         self.adjacent.take_if(|adjacent| adjacent.0 != epoch);
         let adjacent =
             self.adjacent.get_or_insert_with(|| Box::new(Self::key(&self.secret, epoch)));
-        let frames = adjacent.1.open_in_place(nonce, aad, body).ok()?;
+        let frames = adjacent.1.open(header.nonce(), body)?;
         if epoch > self.current.0 {
             std::mem::swap(&mut self.current, adjacent);
         }
