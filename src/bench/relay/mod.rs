@@ -25,9 +25,10 @@ use crate::gossip::link::packet::full_size;
 use crate::gossip::{BearerPolicy, ClusterKey, Config, Keyring, Keys, Mode};
 use crate::settings::{Size, Value};
 
-/// At full speed, warming up goes on until retention has wrapped: a relay pays for its pages once.
+/// Warming up goes on until retention has wrapped, since a relay pays for its pages once. At a
+/// rate that is too low for that, it takes one step.
 const WARM_UP_STEP: Duration = Duration::from_millis(500);
-const MAX_WARM_UP_STEPS: usize = 10;
+const MAX_WARM_UP_STEPS: u64 = 10;
 const MAX_FLOOR_TIME: Duration = Duration::from_secs(3);
 
 /// The arguments of `bruit bench relay`.
@@ -173,11 +174,11 @@ pub(super) fn run(args: &Args) -> Result<()> {
     .with_context(|| format!("the relay's log:\n{}", relay.log()))?;
     let mut load = Load::new(peers, args);
     let mut unwritten = config.retention_bytes.0 as u64;
-    for _ in 0..MAX_WARM_UP_STEPS {
+    for steps_left in (0..MAX_WARM_UP_STEPS).rev() {
         let step =
             load.run("warming up", WARM_UP_STEP.min(args.common.duration), args.common.rate)?;
         unwritten = unwritten.saturating_sub(step.bytes);
-        if unwritten == 0 || args.common.rate.is_some() {
+        if unwritten == 0 || (args.common.rate.is_some() && unwritten > steps_left * step.bytes) {
             break;
         }
     }
