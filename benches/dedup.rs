@@ -65,7 +65,9 @@ fn inserts(criterion: &mut Criterion) {
             Tick::from_nanos(u64::from_le_bytes(ids[0]) * nanos_per_key)
         };
         bench("lock_free_prefetched", &|ids| {
-            for key in ids.each_ref().map(|id| table.key(SUBJECT, id)) {
+            let keys = ids.each_ref().map(|id| table.key(SUBJECT, id));
+            table.prefetch(keys);
+            for key in keys {
                 black_box(table.insert(now(ids), key));
             }
         });

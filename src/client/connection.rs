@@ -58,13 +58,15 @@ pub(super) struct Connection {
     pub has_pinged: bool,
     /// Whether TLS has been demanded and has not begun.
     pub owes_tls: bool,
-    /// Set when it must be closed as soon as the message in hand has been fanned out.
+    /// Set when it must be closed as soon as the group in hand has been fanned out.
     pub is_overflowing: bool,
     pub credential: Option<Credential>,
     /// `None` until it has logged in.
     pub account: Option<Arc<Account>>,
     /// Its subscriptions, hashed by sid.
     pub subscriptions: HashTable<u32>,
+    /// The number of the last route that led to it.
+    pub routed_in: u64,
     /// Input that could not be acted on yet.
     pub input: Vec<u8>,
     pub wait: Option<Wait>,
@@ -91,6 +93,7 @@ impl Connection {
             credential: None,
             account: None,
             subscriptions: HashTable::new(),
+            routed_in: 0,
             input: Vec::new(),
             wait: None,
             accepted_at: now,

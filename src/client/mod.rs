@@ -8,6 +8,7 @@ mod access;
 mod config;
 mod connection;
 mod counters;
+mod group;
 mod host;
 mod index;
 mod outlet;

@@ -110,13 +110,14 @@ impl Outlet {
         }
     }
 
-    /// Queues one whole message or line, which is at most `len` long and is appended by `append`.
+    /// Queues `count` whole messages or lines, which `append` appends in at most `len` bytes.
     #[inline(always)]
     pub fn write(
         &mut self,
         now: Tick,
         budget: &mut Budget,
         wires: &mut impl Wires,
+        count: usize,
         len: usize,
         append: impl FnOnce(&mut Vec<u8>),
     ) -> Pressure {
@@ -141,7 +142,7 @@ impl Outlet {
             }
             is_direct = is_keeping_up && self.backlog_bytes == 0 && self.tls.is_none();
         }
-        let queue = if is_direct { queue } else { self.backlog_tail(budget, len) };
+        let queue = if is_direct { queue } else { self.backlog_tail(budget, count, len) };
         let before = queue.len();
         append(queue);
         if !is_accounted {
@@ -158,7 +159,7 @@ impl Outlet {
         Pressure::Holding
     }
 
-    fn backlog_tail(&mut self, budget: &mut Budget, len: usize) -> &mut Vec<u8> {
+    fn backlog_tail(&mut self, budget: &mut Budget, count: usize, len: usize) -> &mut Vec<u8> {
         if self.backlog.back().is_none_or(|chunk| chunk.bytes.len() + len > CHUNK) {
             let mut bytes = budget.spare.pop().unwrap_or_default();
             // A client that is behind will fill the chunk. Any other needs room for this write only.
@@ -166,7 +167,7 @@ impl Outlet {
             self.backlog.push_back(Chunk { bytes, writes: 0 });
         }
         let last = self.backlog.len() - 1;
-        self.backlog[last].writes += 1;
+        self.backlog[last].writes += count as u64;
         &mut self.backlog[last].bytes
     }
 

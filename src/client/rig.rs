@@ -57,8 +57,10 @@ impl Host for Memory {
         false
     }
 
-    fn prefetch_key(&mut self, message: &Message<'_>) -> Option<Key> {
-        (!message.key.is_empty()).then(Key::default)
+    fn prefetch_keys(&mut self, messages: &[Message<'_>], keys: &mut [Option<Key>]) {
+        for (key, message) in keys.iter_mut().zip(messages) {
+            *key = (!message.key.is_empty()).then(Key::default);
+        }
     }
 
     fn publish(
@@ -147,7 +149,7 @@ pub fn fuzz(data: &[u8]) {
         let mut fields = data.split(|byte| *byte == 0);
         let [subject, reply, headers, payload] = [(); 4].map(|()| fields.next().unwrap_or(&[]));
         let message = Message { subject, reply, key: &[], headers, payload };
-        rig.server.handle_message(rig.now, &mut rig.host, &message);
+        rig.server.handle_messages(rig.now, &mut rig.host, [message]);
         assert!(!rig.host.wires[bystander.index()].is_closed);
         [bystander, client].map(|stream| rig.take(stream))
     });

@@ -23,11 +23,23 @@ pub(super) struct Route {
     /// Empty when the route is out of date.
     subject: Vec<u8>,
     pub targets: Vec<u32>,
+    /// Whether several of the targets belong to one connection.
+    pub has_overlap: bool,
+}
+
+impl Route {
+    #[inline]
+    fn is_for(&self, subject: &[u8]) -> bool {
+        !subject.is_empty() && self.subject == subject
+    }
 }
 
 pub(super) struct Subscriptions {
     pub all: Slab<Subscription>,
     pub route: Route,
+    /// The route before it, or the one that may follow.
+    other_route: Route,
+    routes_made: u64,
     /// How many connections have any.
     pub owners: usize,
     index: Index,
@@ -41,6 +53,8 @@ impl Subscriptions {
         Self {
             all: Slab::new(),
             route: Route::default(),
+            other_route: Route::default(),
+            routes_made: 0,
             owners: 0,
             index: Index::new(),
             hasher,
@@ -95,27 +109,48 @@ impl Subscriptions {
 
     pub fn forget_route(&mut self) {
         self.route.subject.clear();
+        self.other_route.subject.clear();
     }
 
     /// Makes [`Subscriptions::route`] that of `subject`. False means that it is no proper subject.
     #[inline]
     pub fn resolve(&mut self, subject: &[u8], connections: &mut Connections) -> bool {
-        let is_known = !subject.is_empty() && self.route.subject == subject;
-        is_known || self.resolve_afresh(subject, connections)
+        if self.route.is_for(subject) {
+            return true;
+        }
+        let is_proper = self.resolve_other(subject, connections);
+        if is_proper {
+            std::mem::swap(&mut self.route, &mut self.other_route);
+        }
+        is_proper
     }
 
-    fn resolve_afresh(&mut self, subject: &[u8], connections: &mut Connections) -> bool {
+    /// Whether `subject` is proper, and has the targets of the route that was resolved last.
+    #[inline]
+    pub fn shares_route(&mut self, subject: &[u8], connections: &mut Connections) -> bool {
+        self.route.is_for(subject)
+            || self.resolve_other(subject, connections)
+                && self.other_route.targets.iter().eq(&self.route.targets)
+    }
+
+    fn resolve_other(&mut self, subject: &[u8], connections: &mut Connections) -> bool {
+        if self.other_route.is_for(subject) {
+            return true;
+        }
         if !text::is_subject(subject) {
             return false;
         }
-        let Route { subject: last, targets } = &mut self.route;
+        let Route { subject: last, targets, has_overlap } = &mut self.other_route;
         subject.clone_into(last);
         targets.clear();
         self.index.find(subject, targets);
-        // A wildcard may reach into subjects that its user is denied.
+        (*has_overlap, self.routes_made) = (false, self.routes_made + 1);
         targets.retain(|id| {
-            let owner = connections.get(self.all[*id as usize].stream);
-            owner.and_then(|it| it.account.as_ref()).is_some_and(|it| !it.subscribe.denies(subject))
+            let Some(owner) = connections.get(self.all[*id as usize].stream) else { return false };
+            *has_overlap |=
+                std::mem::replace(&mut owner.routed_in, self.routes_made) == self.routes_made;
+            // A wildcard may reach into subjects that its user is denied.
+            owner.account.as_ref().is_some_and(|it| !it.subscribe.denies(subject))
         });
         true
     }

@@ -99,19 +99,21 @@ fn is_status(status: &str) -> bool {
 pub(super) const FRAMING: usize = 48;
 
 /// Appends the `MSG` or `HMSG` for `message`. Its headers are left out unless `has_headers`.
+/// Returns where the sid begins in `out`.
 #[inline(always)]
 pub(super) fn write_delivery(
     message: &Message<'_>,
     sid: &[u8],
     has_headers: bool,
     out: &mut Vec<u8>,
-) {
+) -> usize {
     let headers = if has_headers { message.headers } else { &[] };
     if !headers.is_empty() {
         out.push(b'H');
     }
     out.extend_from_slice(b"MSG ");
     out.extend_from_slice(message.subject);
+    let sid_start = out.len() + 1;
     match *sid {
         [only] => out.extend_from_slice(&[b' ', only]),
         [first, second] => out.extend_from_slice(&[b' ', first, second]),
@@ -123,6 +125,7 @@ pub(super) fn write_delivery(
     }
     out.extend_from_slice(message.payload);
     out.extend_from_slice(b"\r\n");
+    sid_start
 }
 
 /// Appends what follows the subject or sid in a line: ` [reply] [header length] length`.

@@ -75,8 +75,7 @@ impl Table {
         })
     }
 
-    /// Hashes `id` within `scope`, and starts to fetch its row. Hash a batch of keys before
-    /// inserting the first, and their cache misses overlap.
+    /// Hashes `id` within `scope`.
     #[inline]
     pub fn key(&self, scope: &[u8], id: &[u8]) -> Key {
         let hash = |state: &RandomState| {
@@ -86,12 +85,16 @@ impl Table {
             hasher.finish()
         };
         let rows = self.rows.as_slice().len() as u128;
-        let key = Key {
+        Key {
             row: ((u128::from(hash(&self.row_hasher)) * rows) >> 64) as usize,
             fingerprint: hash(&self.fingerprint_hasher) & !EPOCH_MASK,
-        };
-        crate::io::prefetch(self.row(key), 2);
-        key
+        }
+    }
+
+    /// Starts to fetch the rows of `keys`, so that their cache misses overlap.
+    #[inline]
+    pub fn prefetch(&self, keys: impl IntoIterator<Item = Key>) {
+        keys.into_iter().for_each(|key| crate::io::prefetch(self.row(key), 2));
     }
 
     /// Whether `key` was seen within the window.

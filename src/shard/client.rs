@@ -72,7 +72,7 @@ impl Service for Clients {
     }
 
     fn handle_run(&mut self, now: Tick, streams: &mut Streams, run: Run<'_>) {
-        run.messages().for_each(|message| self.server.handle_message(now, streams, &message));
+        self.server.handle_messages(now, streams, run.messages());
     }
 
     fn handle_lane_event(&mut self, lane: u8, event: &gossip::Event) {
@@ -145,8 +145,8 @@ impl Host for Context<'_> {
     }
 
     #[inline]
-    fn prefetch_key(&mut self, message: &Message<'_>) -> Option<Key> {
-        Context::prefetch_key(self, message)
+    fn prefetch_keys(&mut self, messages: &[Message<'_>], keys: &mut [Option<Key>]) {
+        Context::prefetch_keys(self, messages.iter().copied(), keys);
     }
 
     #[inline]

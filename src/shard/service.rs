@@ -125,15 +125,19 @@ impl Context<'_> {
         self.switch.lanes.choose()
     }
 
-    /// Hashes a message's key, if it has one, and starts to fetch its place in the table. Do so for
-    /// several messages before publishing the first, and their cache misses overlap.
+    /// Fills `keys` with the hashed keys of `messages`, and starts to fetch their places in the
+    /// table, so that the cache misses overlap.
     #[inline]
-    pub fn prefetch_key(&self, message: &Message<'_>) -> Option<Key> {
-        self.switch.keys.key(message)
+    pub fn prefetch_keys<'m>(
+        &self,
+        messages: impl IntoIterator<Item = Message<'m>>,
+        keys: &mut [Option<Key>],
+    ) {
+        self.switch.keys.prefetch(messages, keys);
     }
 
     /// Publishes to the cluster and to the rest of this node. The caller has checked the subject, and
-    /// `key` is what [`Context::prefetch_key`] returned for this message.
+    /// `key` is what [`Context::prefetch_keys`] made of this message.
     #[inline]
     pub fn publish(
         &mut self,

@@ -7,6 +7,7 @@ use super::Server;
 use super::deliver::Audience;
 use super::input::Stop;
 use crate::client::connection::{End, Options, Wait, error_line};
+use crate::client::group::Extent;
 use crate::client::parser::Command;
 use crate::client::{Host, Wires, text};
 use crate::dedup::Key;
@@ -32,69 +33,119 @@ pub(super) enum Refusal<'a> {
     TooManySubscriptions,
 }
 
+/// Why a message is not handed to subscribers.
+enum Obstacle<'a> {
+    Repeat,
+    JetStream,
+    Refused(Refusal<'a>),
+    /// Nothing has been done with it.
+    Stop(Stop),
+}
+
 impl Server {
-    /// Publishes a message or refuses it. True means that its publisher should now wait for a
-    /// subscriber. After an error, nothing has been done.
-    #[inline(always)]
+    /// Publishes or refuses the first of `messages`, and those after it that make a group with it.
+    /// Returns how many are done with, and whether the client may go on.
     pub(super) fn publish(
         &mut self,
         now: Tick,
         host: &mut impl Host,
         stream: StreamId,
-        message: &Message<'_>,
-        key: Option<Key>,
-    ) -> Result<bool, Stop> {
-        let outcome = self.try_publish(now, host, stream, message, key)?;
-        Ok(outcome.map_err(|why| self.refuse(now, host.wires(), stream, why)) == Ok(true))
+        messages: &[Message<'_>],
+        keys: &[Option<Key>],
+    ) -> (usize, Result<(), Stop>) {
+        let mut extent = Extent::default();
+        let obstacle = self.hand_to_cluster(now, host, stream, messages, keys, &mut extent).err();
+        let (wires, group) = (host.wires(), &messages[..extent.count]);
+        let mut outcome = Ok(());
+        if let (Some(first), Some(connection)) = (group.first(), self.connections.get(stream)) {
+            let audience =
+                if connection.wants_echo { Audience::All } else { Audience::AllBut(stream) };
+            if connection.is_verbose {
+                self.say(now, wires, stream, OK);
+                // That may have closed the connection, and with it a part of the route.
+                self.subscriptions.resolve(first.subject, &mut self.connections);
+            }
+            if self.fan_out(now, wires, group, extent, audience) {
+                outcome = Err(Stop::Wait(Wait::Subscribers));
+            }
+        }
+        match obstacle {
+            None => return (group.len(), outcome),
+            Some(Obstacle::Stop(stop)) => return (group.len(), Err(stop)),
+            Some(Obstacle::Repeat) => self.acknowledge(now, wires, stream),
+            Some(Obstacle::JetStream) => {
+                self.answer_jetstream(now, wires, stream, messages[group.len()].reply)
+            }
+            Some(Obstacle::Refused(refusal)) => self.refuse(now, wires, stream, refusal),
+        }
+        (group.len() + 1, outcome)
     }
 
+    /// Adds each message that the cluster takes to `extent`, until the group ends.
     #[inline(always)]
-    fn try_publish<'a>(
+    fn hand_to_cluster<'a>(
         &mut self,
         now: Tick,
         host: &mut impl Host,
         stream: StreamId,
-        message: &Message<'a>,
-        key: Option<Key>,
-    ) -> Result<Result<bool, Refusal<'a>>, Stop> {
-        let Message { subject, reply, .. } = *message;
-        let is_proper = self.subscriptions.resolve(subject, &mut self.connections)
-            && (reply.is_empty() || text::is_subject(reply));
-        let connection = self.connections.get(stream).ok_or(End::Left)?;
-        let account = connection.account.as_deref().ok_or(End::Unauthorized)?;
-        if !connection.has_headers && !message.headers.is_empty() {
-            return Err(End::ParserError.into());
+        messages: &[Message<'a>],
+        keys: &[Option<Key>],
+        extent: &mut Extent,
+    ) -> Result<(), Obstacle<'a>> {
+        let end = |end| Obstacle::Stop(Stop::End(end));
+        let is_proper = self.subscriptions.resolve(messages[0].subject, &mut self.connections);
+        let (mut subject, mut is_allowed) = (&[][..], false);
+        for (message, key) in messages.iter().zip(keys) {
+            let is_new = message.subject != subject;
+            subject = message.subject;
+            if extent.count > 0
+                && is_new
+                && !self.subscriptions.shares_route(subject, &mut self.connections)
+            {
+                break;
+            }
+            let connection = self.connections.get(stream).ok_or(end(End::Left))?;
+            let account = connection.account.as_deref().ok_or(end(End::Unauthorized))?;
+            if is_new {
+                is_allowed = !subject.starts_with(RESERVED_PREFIX.as_bytes())
+                    && account.publish.allows(subject);
+            }
+            let has_reply = !message.reply.is_empty();
+            if !connection.has_headers && !message.headers.is_empty() {
+                return Err(end(End::ParserError));
+            }
+            if !is_proper || (has_reply && !text::is_subject(message.reply)) {
+                return Err(Obstacle::Refused(Refusal::PublishSubject));
+            }
+            if !is_allowed {
+                return Err(Obstacle::Refused(Refusal::Publishing(subject)));
+            }
+            if has_reply && subject.starts_with(b"$JS.") {
+                return Err(Obstacle::JetStream);
+            }
+            if let Some(opens) = account.over_quota_until(now) {
+                return Err(Obstacle::Stop(Stop::Wait(Wait::Quota(opens + QUOTA_REST))));
+            }
+            let is_fresh =
+                host.publish(connection.lane, message, *key).map_err(|error| match error {
+                    PublishError::Busy => Obstacle::Stop(Stop::Wait(Wait::Cluster)),
+                    PublishError::BadField => Obstacle::Refused(Refusal::Headers),
+                    PublishError::TooLarge { .. } => end(End::PayloadTooLarge),
+                    PublishError::Draining => end(End::Drain),
+                })?;
+            account.charge(now, message.size());
+            self.tally.traffic.published_messages += 1;
+            self.tally.traffic.published_bytes += message.size() as u64;
+            if !is_fresh {
+                return Err(Obstacle::Repeat);
+            }
+            extent.add(message);
+            // Each `+OK` goes before its own message.
+            if extent.is_full() || connection.is_verbose {
+                break;
+            }
         }
-        if !is_proper {
-            return Ok(Err(Refusal::PublishSubject));
-        }
-        if subject.starts_with(RESERVED_PREFIX.as_bytes()) || !account.publish.allows(subject) {
-            return Ok(Err(Refusal::Publishing(subject)));
-        }
-        if subject.starts_with(b"$JS.") && !reply.is_empty() {
-            self.answer_jetstream(now, host.wires(), stream, reply);
-            return Ok(Ok(false));
-        }
-        if let Some(opens) = account.over_quota_until(now) {
-            return Err(Stop::Wait(Wait::Quota(opens + QUOTA_REST)));
-        }
-        let is_fresh = match host.publish(connection.lane, message, key) {
-            Ok(is_fresh) => is_fresh,
-            Err(PublishError::Busy) => return Err(Stop::Wait(Wait::Cluster)),
-            Err(PublishError::BadField) => return Ok(Err(Refusal::Headers)),
-            Err(PublishError::TooLarge { .. }) => return Err(End::PayloadTooLarge.into()),
-            Err(PublishError::Draining) => return Err(End::Drain.into()),
-        };
-        account.charge(now, message.size());
-        self.tally.traffic.published_messages += 1;
-        self.tally.traffic.published_bytes += message.size() as u64;
-        let audience = if connection.wants_echo { Audience::All } else { Audience::AllBut(stream) };
-        if connection.is_verbose {
-            self.say(now, host.wires(), stream, OK);
-            // That may have closed the connection, and with it a part of the route.
-            self.subscriptions.resolve(subject, &mut self.connections);
-        }
-        Ok(Ok(is_fresh && self.fan_out(now, host.wires(), message, audience)))
+        Ok(())
     }
 
     /// Answers the caller alone, as a server without JetStream does, so that it need not time out.
@@ -109,8 +160,8 @@ impl Server {
         self.tally.drops.jetstream += 1;
         self.acknowledge(now, wires, stream);
         self.subscriptions.resolve(reply, &mut self.connections);
-        let answer = Message { subject: reply, payload: JETSTREAM_ANSWER, ..Message::default() };
-        self.fan_out(now, wires, &answer, Audience::Only(stream));
+        let answer = [Message { subject: reply, payload: JETSTREAM_ANSWER, ..Message::default() }];
+        self.fan_out(now, wires, &answer, Extent::of(&answer), Audience::Only(stream));
     }
 
     /// Acts on any command but a publication.

@@ -1,7 +1,10 @@
 //! Writes each message to the subscriptions that it matches.
 
+use smallvec::SmallVec;
+
 use super::Server;
 use crate::client::connection::End;
+use crate::client::group::{Extent, MAX_GROUP};
 use crate::client::outlet::Pressure;
 use crate::client::{Wires, text};
 use crate::gossip::Message;
@@ -28,35 +31,61 @@ impl Audience {
 }
 
 impl Server {
-    /// Delivers a message that was published elsewhere, unless the protocol cannot carry it.
+    /// Delivers messages that were published elsewhere, except those that the protocol cannot carry.
     #[inline]
-    pub fn handle_message(&mut self, now: Tick, wires: &mut impl Wires, message: &Message<'_>) {
-        let is_routed = self.subscriptions.resolve(message.subject, &mut self.connections);
-        if is_routed && self.subscriptions.route.targets.is_empty() {
-            return;
+    pub fn handle_messages<'a>(
+        &mut self,
+        now: Tick,
+        wires: &mut impl Wires,
+        messages: impl IntoIterator<Item = Message<'a>>,
+    ) {
+        let (mut group, mut extent) = (SmallVec::<[_; MAX_GROUP]>::new(), Extent::default());
+        for message in messages {
+            let (subject, connections) = (message.subject, &mut self.connections);
+            let joins = group.last().is_some_and(|last: &Message<'_>| {
+                !extent.is_full()
+                    && (std::ptr::eq(last.subject, subject)
+                        || self.subscriptions.shares_route(subject, connections))
+            });
+            if !joins && !group.is_empty() {
+                self.fan_out(now, wires, &group, std::mem::take(&mut extent), Audience::All);
+                group.clear();
+            }
+            let is_routed = joins || self.subscriptions.resolve(subject, &mut self.connections);
+            if is_routed && self.subscriptions.route.targets.is_empty() {
+                continue;
+            }
+            if is_routed
+                && (message.reply.is_empty() || text::is_subject(message.reply))
+                && (message.headers.is_empty() || text::header_key(message.headers).is_some())
+            {
+                extent.add(&message);
+                group.push(message);
+            } else {
+                self.tally.drops.unfit_message += 1;
+            }
         }
-        if is_routed
-            && (message.reply.is_empty() || text::is_subject(message.reply))
-            && (message.headers.is_empty() || text::header_key(message.headers).is_some())
-        {
-            self.fan_out(now, wires, message, Audience::All);
-        } else {
-            self.tally.drops.unfit_message += 1;
+        if !group.is_empty() {
+            self.fan_out(now, wires, &group, extent, Audience::All);
         }
     }
 
-    /// Sends `message` along the route that was resolved last. True means that one of its
+    /// Sends a group along the route that was resolved last. True means that one of its
     /// subscribers wants publishers to wait.
-    #[inline]
     pub(super) fn fan_out(
         &mut self,
         now: Tick,
         wires: &mut impl Wires,
-        message: &Message<'_>,
+        group: &[Message<'_>],
+        extent: Extent,
         audience: Audience,
     ) -> bool {
+        if self.subscriptions.route.has_overlap && group.len() > 1 {
+            return self.fan_out_singly(now, wires, group, audience);
+        }
         let (mut is_held, mut needs_tidying) = (false, false);
-        let len = text::FRAMING + message.subject.len() + message.reply.len() + message.size();
+        let is_stencilled = self.subscriptions.route.targets.len() > 1 && extent.suits_stencil();
+        self.stencil.clear();
         for &id in &self.subscriptions.route.targets {
             let subscription = &mut self.subscriptions.all[id as usize];
             let connection = self.connections.get(subscription.stream);
@@ -64,21 +93,34 @@ impl Server {
             else {
                 continue;
             };
+            let wanted = subscription.limit - subscription.delivered;
+            let (messages, extent) = match group.get(..wanted as usize) {
+                Some(start) => (start, Extent::of(start)),
+                None => (group, extent),
+            };
             let (sid, has_headers) = (&subscription.sid[..], connection.has_headers);
+            let append = |out: &mut Vec<u8>| {
+                if is_stencilled {
+                    return self.stencil.write(messages, sid, has_headers, out);
+                }
+                for message in messages {
+                    text::write_delivery(message, sid, has_headers, out);
+                }
+            };
             let pressure = if connection.is_overflowing {
                 Pressure::Overflow
             } else {
-                let append =
-                    |out: &mut Vec<u8>| text::write_delivery(message, sid, has_headers, out);
-                connection.outlet.write(now, &mut self.budget, wires, len + sid.len(), append)
+                let len = extent.len_for(sid);
+                connection.outlet.write(now, &mut self.budget, wires, extent.count, len, append)
             };
-            subscription.delivered += 1;
-            self.tally.traffic.delivered_messages += 1;
-            self.tally.traffic.delivered_bytes += message.size() as u64;
+            let count = extent.count as u64;
+            subscription.delivered += count;
+            self.tally.traffic.delivered_messages += count;
+            self.tally.traffic.delivered_bytes += extent.size as u64;
             is_held |= pressure == Pressure::Holding;
             needs_tidying |= subscription.delivered == subscription.limit;
             if pressure == Pressure::Overflow {
-                self.tally.drops.slow_consumer += 1;
+                self.tally.drops.slow_consumer += count;
                 (connection.is_overflowing, needs_tidying) = (true, true);
             }
         }
@@ -86,6 +128,20 @@ impl Server {
             self.tidy_route(wires);
         }
         is_held
+    }
+
+    /// A connection gets a message for all its subscriptions before it gets the next.
+    fn fan_out_singly(
+        &mut self,
+        now: Tick,
+        wires: &mut impl Wires,
+        group: &[Message<'_>],
+        audience: Audience,
+    ) -> bool {
+        group.chunks(1).fold(false, |is_held, one| {
+            self.subscriptions.resolve(one[0].subject, &mut self.connections);
+            self.fan_out(now, wires, one, Extent::of(one), audience) | is_held
+        })
     }
 
     /// Removes the route's subscriptions that have had their fill, and its slow consumers.

@@ -3,18 +3,17 @@
 //! Commands are read where the kernel put them. Only one that is cut by the end of a read, or what
 //! follows one that has to wait, is copied.
 
+use smallvec::SmallVec;
+
 use super::Server;
 use super::commands::Refusal;
 use crate::client::connection::{End, Wait};
+use crate::client::group::MAX_GROUP;
 use crate::client::parser::{Command, MAX_LINE, Unparsed, parse, parse_usual};
 use crate::client::tls::{HANDSHAKE_RECORD, Tls};
 use crate::client::{Host, Wires, text};
-use crate::gossip::Message;
 use crate::io::StreamId;
 use crate::time::Tick;
-
-/// How many keyed messages are parsed ahead, so that their look-ups overlap.
-const LOOK_AHEAD: usize = 16;
 
 /// Why no further command is acted on just now.
 pub(super) enum Stop {
@@ -115,10 +114,7 @@ impl Server {
         input: &mut &[u8],
     ) -> Stop {
         loop {
-            let outcome = match input.first() {
-                Some(b'H') => self.publish_with_headers(now, host, stream, input),
-                _ => self.publish_without_headers(now, host, stream, input),
-            };
+            let outcome = self.publish_usual(now, host, stream, input);
             if let Err(stop) = outcome.and_then(|()| self.act_on_next(now, host, stream, input)) {
                 return stop;
             }
@@ -147,62 +143,62 @@ impl Server {
             Err(Unparsed::BadArguments) => return Err(End::ParserError.into()),
             Err(Unparsed::PayloadTooLarge) => return Err(End::PayloadTooLarge.into()),
         };
-        let mut is_held = false;
-        match command {
+        let (done, outcome) = match command {
             Command::Publish(message) => match text::with_header_key(message) {
                 Some(message) => {
-                    let key = host.prefetch_key(&message);
-                    is_held = self.publish(now, host, stream, &message, key)?;
+                    let mut key = [None];
+                    host.prefetch_keys(&[message], &mut key);
+                    self.publish(now, host, stream, &[message], &key)
                 }
-                None => self.refuse(now, host.wires(), stream, Refusal::Headers),
+                None => {
+                    self.refuse(now, host.wires(), stream, Refusal::Headers);
+                    (1, Ok(()))
+                }
             },
-            other => self.control(now, host.wires(), stream, other)?,
-        }
-        step_over(input, len, is_held)
+            other => (1, Ok(self.control(now, host.wires(), stream, other)?)),
+        };
+        *input = &input[done * len..];
+        outcome
     }
 
-    /// Publishes the run of usual messages without headers that `input` starts with, if any.
+    /// Publishes the run of usual messages that `input` starts with, if any. Parsing ahead finds
+    /// the groups, and lets the look-ups of keys overlap.
     #[inline(never)]
-    fn publish_without_headers(
+    fn publish_usual(
         &mut self,
         now: Tick,
         host: &mut impl Host,
         stream: StreamId,
         input: &mut &[u8],
     ) -> Result<(), Stop> {
-        while input.first() == Some(&b'P')
-            && let Some((message, len)) = parse_usual(input, self.about.max_payload)
-        {
-            step_over(input, len, self.publish(now, host, stream, &message, None)?)?;
-        }
-        Ok(())
-    }
-
-    /// Publishes the run of usual messages that `input` starts with, parsing ahead for their keys.
-    #[inline(never)]
-    fn publish_with_headers(
-        &mut self,
-        now: Tick,
-        host: &mut impl Host,
-        stream: StreamId,
-        input: &mut &[u8],
-    ) -> Result<(), Stop> {
-        let mut run = [(Message::default(), None, 0); LOOK_AHEAD];
-        let (mut ahead, mut count) = (*input, LOOK_AHEAD);
-        while count == LOOK_AHEAD {
-            count = 0;
-            while count < LOOK_AHEAD
-                && let Some((message, len)) = parse_usual(ahead, self.about.max_payload)
+        let mut run = SmallVec::<[_; MAX_GROUP]>::new();
+        let mut ends = [0; MAX_GROUP + 1];
+        loop {
+            let (start, mut has_keys) = (*input, false);
+            while run.len() < MAX_GROUP
+                && let end = ends[run.len()]
+                && let Some((message, len)) = parse_usual(&start[end..], self.about.max_payload)
                 && let Some(message) = text::with_header_key(message)
             {
-                run[count] = (message, host.prefetch_key(&message), len);
-                (ahead, count) = (&ahead[len..], count + 1);
+                has_keys |= !message.key.is_empty();
+                run.push(message);
+                ends[run.len()] = end + len;
             }
-            for (message, key, len) in &run[..count] {
-                step_over(input, *len, self.publish(now, host, stream, message, *key)?)?;
+            let (mut keys, mut done) = ([None; MAX_GROUP], 0);
+            if has_keys {
+                host.prefetch_keys(&run, &mut keys);
             }
+            while done < run.len() {
+                let (count, outcome) = self.publish(now, host, stream, &run[done..], &keys[done..]);
+                done += count;
+                *input = &start[ends[done]..];
+                outcome?;
+            }
+            if done < MAX_GROUP {
+                return Ok(());
+            }
+            run.clear();
         }
-        Ok(())
     }
 
     /// Puts the unused input back, and pauses, resumes or closes the connection.
@@ -258,11 +254,4 @@ impl Server {
         self.waiting = waiting;
         next
     }
-}
-
-/// Takes a command that is done off `input`.
-#[inline(always)]
-fn step_over(input: &mut &[u8], len: usize, is_held: bool) -> Result<(), Stop> {
-    *input = &input[len..];
-    if is_held { Err(Stop::Wait(Wait::Subscribers)) } else { Ok(()) }
 }

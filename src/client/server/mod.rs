@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::connection::{Connection, Connections, End, error_line};
+use super::group::Stencil;
 use super::outlet::{Budget, Pressure};
 use super::subscriptions::Subscriptions;
 use super::{Access, Bystanders, Config, Host, Tally, Wires, config};
@@ -56,6 +57,7 @@ pub struct Server {
     access: Arc<Access>,
     connections: Connections,
     subscriptions: Subscriptions,
+    stencil: Stencil,
     budget: Budget,
     tally: Tally,
     /// The paused publishers, in the order in which they are tried again.
@@ -80,6 +82,7 @@ impl Server {
             access,
             connections: Connections::default(),
             subscriptions: Subscriptions::new(),
+            stencil: Stencil::default(),
             budget: Budget::new(config, bystanders),
             tally: Tally::default(),
             waiting: Vec::new(),
@@ -299,7 +302,8 @@ impl Server {
     fn say(&mut self, now: Tick, wires: &mut impl Wires, stream: StreamId, lines: &str) {
         let Some(connection) = self.connections.get(stream) else { return };
         let append = |queue: &mut Vec<u8>| queue.extend_from_slice(lines.as_bytes());
-        let pressure = connection.outlet.write(now, &mut self.budget, wires, lines.len(), append);
+        let pressure =
+            connection.outlet.write(now, &mut self.budget, wires, 1, lines.len(), append);
         if pressure == Pressure::Overflow {
             self.end(wires, stream, End::SlowConsumer);
         }

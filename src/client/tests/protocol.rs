@@ -18,6 +18,34 @@ fn the_greeting_has_every_field_that_the_protocol_requires() {
 }
 
 #[test]
+fn a_burst_reaches_each_subscription_as_single_messages_would() {
+    let publish = |index| match index % 23 {
+        3 | 4 => format!("PUB c.{} 2\r\n{index:02}\r\n", index % 2),
+        5 | 7 => format!("PUB b 2\r\n{index:02}\r\n"),
+        9 => format!("PUB a bad.*.reply 2\r\n{index:02}\r\n"),
+        11 | 12 => hpub("a", "NATS/1.0\r\nNats-Msg-Id: k\r\n\r\n", &index.to_string()),
+        _ => format!("PUB a r.{index} 2\r\n{index:02}\r\n"),
+    };
+    let burst = Vec::from_iter((0..99).map(publish));
+    let apart = ["SUB a 1\r\n", "SUB a 2\r\n", "SUB a long\r\n", "SUB * 3\r\nUNSUB 3 17\r\n"];
+    let overlapping = ["SUB a 1\r\nSUB * 2\r\nUNSUB 2 17\r\n", "SUB a 3\r\n"];
+    let alike = ["SUB > 1\r\n", "SUB > 22\r\n"];
+    for subscriptions in [&apart[..], &overlapping, &alike] {
+        let [together, singly] = [vec![burst.concat()], burst.clone()].map(|writes| {
+            let mut rig = Rig::open();
+            let mut clients = Vec::from_iter(subscriptions.iter().map(|each| rig.client(each)));
+            clients.push(rig.connect("CONNECT {\"verbose\":false}\r\nSUB > 4\r\n"));
+            let publisher = rig.client("SUB > 5\r\n");
+            clients.push(publisher);
+            writes.iter().for_each(|bytes| rig.send(publisher, bytes.as_bytes()));
+            Vec::from_iter(clients.into_iter().map(|client| rig.read(client)))
+        });
+        assert_eq!(together, singly);
+        assert!(together.iter().all(|read| read.matches("MSG ").count() >= 17));
+    }
+}
+
+#[test]
 fn a_client_without_echo_gets_only_the_messages_of_others() {
     let mut rig = Rig::open();
     let shy = rig.connect("CONNECT {\"verbose\":false,\"echo\":false}\r\nSUB a 1\r\n");
@@ -112,7 +140,7 @@ fn a_peer_cannot_write_protocol_lines_through_a_subject_or_a_header() {
         good,
     ];
     for message in &messages {
-        rig.server.handle_message(rig.now, &mut rig.host, message);
+        rig.server.handle_messages(rig.now, &mut rig.host, [*message]);
     }
     assert_eq!(rig.read(client), "MSG $BRUIT.gap 1 2\r\n{}\r\n");
     assert_eq!(rig.server.tally().drops.unfit_message, 5);

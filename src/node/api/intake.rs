@@ -98,7 +98,7 @@ impl Intake {
         {
             if next_key == KEYS_AHEAD && !message.key.is_empty() {
                 let ahead = std::iter::once(message).chain(messages.clone());
-                keys.iter_mut().zip(ahead).for_each(|(key, next)| *key = cx.prefetch_key(&next));
+                cx.prefetch_keys(ahead, &mut keys);
                 next_key = 0;
             }
             let key = keys.get(next_key).copied().flatten();

@@ -40,8 +40,9 @@ impl Bridge {
         }
         let mut messages = Messages::new(&self.run[self.published..], 0);
         for _ in 0..GROUPS_PER_TURN {
-            let keyed = |_| messages.next().map(|message| (message, cx.prefetch_key(&message)));
-            for (message, key) in std::array::from_fn::<_, GROUP, _>(keyed).into_iter().flatten() {
+            let mut keys = [None; GROUP];
+            cx.prefetch_keys(messages.clone(), &mut keys);
+            for (key, message) in keys.into_iter().zip(&mut messages) {
                 match cx.publish(self.lane, &message, key) {
                     Ok(_) => {}
                     Err(PublishError::Busy) => return Tick::NEVER,
