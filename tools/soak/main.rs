@@ -69,14 +69,20 @@ const RESIDENTS: [Resident; 3] = [
 ];
 
 /// Caps that the load reaches in the first minutes, so that any later growth is a leak.
-const CAPS: [&str; 3] =
-    ["--retention-bytes=32MiB", "--dht-peer-bytes=256KiB", "--stream-memory=120s"];
+const CAPS: [&str; 4] = [
+    "--retention-bytes=32MiB",
+    "--dedup-keys=131072",
+    "--dht-peer-bytes=256KiB",
+    "--stream-memory=120s",
+];
 
 #[test]
 #[ignore = "takes half an hour"]
 fn memory_and_descriptors_level_off_and_the_counters_add_up() {
     let minutes = std::env::var("SOAK_MINUTES").map_or(30, |text| text.parse().expect("minutes"));
     let length = Duration::from_mins(minutes);
+    // The nodes inherit this. On huge pages memory moves 2 MiB at a time, which blurs any trend.
+    nix::sys::prctl::set_thp_disable(true).unwrap();
     let network = Network::create().expect("the soak needs root");
     let lossy_host = || {
         let host = network.host();

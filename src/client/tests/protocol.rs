@@ -19,7 +19,7 @@ fn the_greeting_has_every_field_that_the_protocol_requires() {
 
 #[test]
 fn a_burst_reaches_each_subscription_as_single_messages_would() {
-    let publish = |index| match index % 23 {
+    let publish = |index: u32| match index % 23 {
         3 | 4 => format!("PUB c.{} 2\r\n{index:02}\r\n", index % 2),
         5 | 7 => format!("PUB b 2\r\n{index:02}\r\n"),
         9 => format!("PUB a bad.*.reply 2\r\n{index:02}\r\n"),
