@@ -196,6 +196,7 @@ fn neighbours_that_lack_the_same_expired_frames_do_not_wait_for_each_other() {
         world.offer(1, 10, 64, millis(100));
     }
     world.offer(1, 10, 64, secs(2));
+    world.run_for(millis(50));
     assert_eq!(world.verdict(), Ok(()));
 }
 
