@@ -19,7 +19,7 @@ const MIN_QUEUE: Duration = Duration::from_millis(2);
 const MAX_QUEUE: Duration = Duration::from_millis(25);
 /// How long the shortest round trip is trusted, so that a longer route is not taken for a queue.
 const BASE_RTT_LIFE: Duration = Duration::from_secs(10);
-/// Rounds without loss or queue after which the window doubles again.
+/// Rounds without loss or queue after which the window grows fast again.
 const CLEAN_ROUNDS: u32 = 8;
 /// The pacer lets this much time's worth of packets go at once, which keeps trains long.
 const BURST_TIME: Duration = Duration::from_millis(1);
@@ -42,6 +42,7 @@ pub struct Congestion {
     /// What the receiver allows.
     limit: usize,
     clean_rounds: u32,
+    was_cut: bool,
     round: Round,
     /// The shortest round trips of this period and of the one before.
     base_rtt: [Duration; 2],
@@ -58,6 +59,7 @@ impl Congestion {
             window: INITIAL_WINDOW,
             limit,
             clean_rounds: CLEAN_ROUNDS,
+            was_cut: false,
             round: Round::default(),
             base_rtt: [Duration::MAX; 2],
             base_rtt_until: Tick::ZERO,
@@ -137,7 +139,10 @@ impl Congestion {
             self.clean_rounds = if is_clean { self.clean_rounds.saturating_add(1) } else { 0 };
             let growth = match round.is_window_used {
                 false => 0,
-                true if self.clean_rounds >= CLEAN_ROUNDS => self.window,
+                // A round is judged two rounds late, so doubling overshoots fourfold. That is worth
+                // it only until the path's limit has been met once.
+                true if self.clean_rounds >= CLEAN_ROUNDS && !self.was_cut => self.window,
+                true if self.clean_rounds >= CLEAN_ROUNDS => (self.window / 8).max(2 * BASE_SIZE),
                 true => (self.window / 32).max(2 * BASE_SIZE),
             };
             let kept = self.window - round.lost.min(self.window / 2);
@@ -150,7 +155,7 @@ impl Congestion {
 
     fn cut(&mut self, window: usize) {
         self.window = window.max(MIN_WINDOW);
-        self.clean_rounds = 0;
+        (self.clean_rounds, self.was_cut) = (0, true);
         self.round.is_stale = true;
     }
 
