@@ -1,9 +1,11 @@
 //! Filling a link's packets from retention: resends first, then the turn's fresh frames, then each
 //! ready stream in turn, so that a large message holds up no other stream.
 
+use std::ops::Range;
+
 use super::frame::{Frame, Head};
 use super::peers::PeerIndex;
-use super::retention::{Held, Position};
+use super::retention::{HALF_WORN, Held, Position};
 use super::signal::Signal;
 use super::stream::{LOOK_AHEAD, Slot};
 use super::tree::mix;
@@ -149,9 +151,26 @@ impl Broadcast {
             return retained.start.max(cursor + 1);
         }
         cx.counters.broadcast.left_behind += 1;
-        let upto = retained.start.midpoint(retained.end).max(cursor + 1);
-        self.peers.signal(cx, index, stream.id, Signal::Decline { upto, head: stream.head });
+        let upto = self.first_unworn(cx, slot, retained.clone()).max(cursor + 1);
+        if upto > retained.start {
+            let stream = &self.streams[slot];
+            self.peers.signal(cx, index, stream.id, Signal::Decline { upto, head: stream.head });
+        }
         upto
+    }
+
+    /// Bisects `seqs` for the end of the frames that are more than half way out of retention.
+    fn first_unworn(&self, cx: &Context, slot: Slot, mut seqs: Range<u64>) -> u64 {
+        while !seqs.is_empty() {
+            let middle = seqs.start.midpoint(seqs.end);
+            let position = self.streams[slot].window.get(middle);
+            let is_worn = position.and_then(|it| self.retention.get(it)).is_some_and(|held| {
+                held.age(cx.now) > self.max_age / 2
+                    || self.retention.wear(held.position) > HALF_WORN
+            });
+            seqs = if is_worn { middle + 1..seqs.end } else { seqs.start..middle };
+        }
+        seqs.start
     }
 
     /// Sends the first frame of a range again, and puts the rest back.
@@ -160,7 +179,7 @@ impl Broadcast {
         cx: &mut Context,
         index: PeerIndex,
         slot: Slot,
-        seqs: std::ops::Range<u64>,
+        seqs: Range<u64>,
         packet: &mut Writer<'_>,
     ) {
         let Some(stream) = self.streams.get(slot).filter(|stream| seqs.start < stream.window.end())
@@ -213,7 +232,7 @@ impl Broadcast {
         cx: &mut Context,
         index: PeerIndex,
         slot: Slot,
-        seqs: std::ops::Range<u64>,
+        seqs: Range<u64>,
         is_live: bool,
         packet: &mut Writer<'_>,
     ) -> u64 {
@@ -242,7 +261,7 @@ impl Broadcast {
         cx: &mut Context,
         index: PeerIndex,
         slot: Slot,
-        seqs: std::ops::Range<u64>,
+        seqs: Range<u64>,
         is_live: bool,
         packet: &mut Writer<'_>,
     ) -> u64 {

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::Broadcast;
 use super::peers::PeerIndex;
+use super::retention::HALF_WORN;
 use super::signal::{Mark, Signal};
 use super::stream::{Slot, Stream};
 use crate::gossip::Role;
@@ -16,8 +17,6 @@ use crate::time::Tick;
 const MAX_WANTS: usize = 64;
 /// Frames that a peer may always ask for again, on top of twice what retention holds.
 const BASE_REPAIR_BUDGET: u64 = 4096;
-/// What follows a hole must be delivered before it is overwritten: in 256ths of retention.
-const MAX_WEAR: u64 = 128;
 
 /// The search for a stream's first hole, once it has outlasted the links' own resending.
 pub struct Repair {
@@ -61,7 +60,8 @@ impl Broadcast {
     pub(super) fn relieve_hole(&mut self, cx: &mut Context, slot: Slot) {
         let stream = &self.streams[slot];
         let end = stream.window.hole_end(stream.next.seq);
-        if stream.window.get(end).is_some_and(|position| self.retention.wear(position) > MAX_WEAR) {
+        if stream.window.get(end).is_some_and(|position| self.retention.wear(position) > HALF_WORN)
+        {
             self.give_up(cx, slot, end);
         }
     }

@@ -17,6 +17,8 @@ const OFFSET_BITS: u32 = 16;
 const BLOCK_LEN: usize = 1 << OFFSET_BITS;
 const MIN_BLOCKS: usize = 2;
 const WRITE_AHEAD: usize = 2048;
+/// The [`Retention::wear`] of a frame that is half way to being overwritten.
+pub const HALF_WORN: u64 = 128;
 
 /// The node's retention memory, which its lanes share out without a lock.
 #[derive(Clone, Debug)]

@@ -201,6 +201,25 @@ fn neighbours_that_lack_the_same_expired_frames_do_not_wait_for_each_other() {
 }
 
 #[test]
+fn a_burst_that_follows_a_gap_is_passed_on_whole() {
+    let mut world = World::star(2, &Config { retention_time: secs(2), ..Config::default() });
+    world.offer(0, 10, 64, secs(1));
+    world.run_for(millis(50));
+    world.network.ports[0].is_far_side = true;
+    world.cut([true; 2]);
+    world.publish(0, SUBJECT, 64).unwrap();
+    world.run_for(secs(8));
+    world.cut([false; 2]);
+    world.run_for(secs(30));
+    assert_eq!(world.counters(2).broadcast.missed_messages, 1);
+
+    world.audit.count_from_here();
+    (0..20).for_each(|_| world.publish(0, SUBJECT, 1000).unwrap());
+    world.run_for(secs(1));
+    world.assert_complete();
+}
+
+#[test]
 fn a_last_message_that_comes_too_old_is_a_gap() {
     let mut world = World::cluster(1, &Config::default());
     let host = world.add(0, &Config { retention_time: secs(1), ..Config::default() }, &[0]);
