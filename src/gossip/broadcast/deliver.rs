@@ -173,9 +173,13 @@ impl Broadcast {
     ) -> Result<(), Refused> {
         let Some(held) = self.retention.get(position) else { return Ok(()) };
         let (head, stream) = (*held.frame.head, &self.streams[slot]);
-        if stream.has_skipped || head.number.get() > stream.next.number {
-            // A message that has lost its first pieces is lost whole.
-            let is_cut = held.frame.piece().is_some_and(|(whole, _)| whole.start < head.seq.get());
+        // A message that has lost its first pieces is lost whole, even if those before it have been
+        // reported already.
+        let is_cut = held.frame.piece().is_some_and(|(whole, _)| whole.start < head.seq.get());
+        if stream.has_skipped
+            || head.number.get() > stream.next.number
+            || (is_cut && !stream.is_assembling)
+        {
             self.report_gap(cx, slot, head.number.get() + u64::from(is_cut), take)?;
         }
         let Some(held) = self.retention.get(position) else { return Ok(()) };

@@ -164,7 +164,7 @@ fn a_run_replays_exactly_from_its_seed() {
     assert_ne!(run(1), run(2));
 }
 
-fn run_cases(seeds: std::ops::Range<u64>) {
+fn run_cases(seeds: impl IntoIterator<Item = u64>) {
     for seed in seeds {
         assert_eq!(run_case(seed), Ok(()), "replay with: bruit sim --chaos 1 --rng-seed {seed}");
     }
@@ -178,6 +178,12 @@ fn random_faults_break_no_promise() {
 #[test]
 fn further_random_faults_break_no_promise() {
     run_cases(150..300);
+}
+
+/// In these cases a gap is reported up to a message whose last pieces then arrive.
+#[test]
+fn a_message_that_lost_its_first_pieces_is_counted_in_a_gap() {
+    run_cases([4768, 5264]);
 }
 
 proptest! {
