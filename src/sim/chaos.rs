@@ -171,8 +171,8 @@ impl Case {
                     world.crash(host);
                 }
             }
+            self.symmetry.check(world);
         }
-        self.symmetry.check(&mut self.world);
     }
 
     fn heal(&mut self) {
