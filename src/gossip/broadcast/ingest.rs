@@ -209,9 +209,10 @@ impl Broadcast {
                 (edge.is_eager, edge.cursor) = (true, seqs.start);
             }
             if !edge.is_eager {
+                // A parent is told only of what came another way: it may be cut off itself.
                 if !is_flood
                     && !edge.is_announcing
-                    && parent != Some(index)
+                    && (parent != Some(index) || from != index)
                     && let Some(peer) = self.peers.get_mut(index)
                 {
                     edge.is_announcing = true;
