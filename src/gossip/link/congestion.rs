@@ -21,6 +21,8 @@ const MAX_QUEUE: Duration = Duration::from_millis(25);
 const BASE_RTT_LIFE: Duration = Duration::from_secs(10);
 /// Rounds without loss or queue after which the window grows fast again.
 const CLEAN_ROUNDS: u32 = 8;
+/// A link that has not used its window for this long starts no worse off than a new one.
+const CUT_MEMORY: Duration = Duration::from_secs(3);
 /// The pacer lets this much time's worth of packets go at once, which keeps trains long.
 const BURST_TIME: Duration = Duration::from_millis(1);
 const MIN_BURST: usize = 8 * BASE_SIZE;
@@ -43,6 +45,8 @@ pub struct Congestion {
     limit: usize,
     clean_rounds: u32,
     was_cut: bool,
+    /// When the window was last in use.
+    busy_at: Tick,
     round: Round,
     /// The shortest round trips of this period and of the one before.
     base_rtt: [Duration; 2],
@@ -60,6 +64,7 @@ impl Congestion {
             limit,
             clean_rounds: CLEAN_ROUNDS,
             was_cut: false,
+            busy_at: Tick::ZERO,
             round: Round::default(),
             base_rtt: [Duration::MAX; 2],
             base_rtt_until: Tick::ZERO,
@@ -94,7 +99,13 @@ impl Congestion {
     pub fn sent(&mut self, now: Tick, len: usize, in_flight: usize) {
         let nanos = (len as f32 * self.nanos_per_byte) as u64;
         self.paced_until = Tick::from_nanos(self.paced_until.max(now).as_nanos() + nanos);
-        self.round.is_window_used |= 2 * in_flight >= self.window;
+        if 2 * in_flight >= self.window {
+            self.round.is_window_used = true;
+            if now - std::mem::replace(&mut self.busy_at, now) > CUT_MEMORY {
+                self.window = self.window.max(INITIAL_WINDOW);
+                (self.clean_rounds, self.was_cut) = (CLEAN_ROUNDS, false);
+            }
+        }
     }
 
     pub fn acked(&mut self, len: usize) {
