@@ -7,8 +7,9 @@ use super::world::World;
 use crate::gossip::{LaneCounters, subject};
 use crate::time::Tick;
 
-/// How long one node may count another as its neighbour without that being mutual.
-const MAX_ASYMMETRY: Duration = Duration::from_secs(10);
+/// How long one node may count another as its neighbour without that being mutual. On the
+/// narrowest lines a round trip takes seconds, and an eviction takes five probes.
+const MAX_ASYMMETRY: Duration = Duration::from_secs(20);
 
 /// Since when each one-sided link has been so.
 #[derive(Default)]
