@@ -21,6 +21,7 @@ mod prefetch;
 mod privileges;
 pub mod socket;
 mod sources;
+mod spares;
 mod stats;
 mod streams;
 mod token;

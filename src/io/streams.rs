@@ -10,6 +10,7 @@ use socket2::{SockRef, Type};
 
 use super::address::canonical;
 use super::driver::Handler;
+use super::spares::Spares;
 use super::{Event, Stats, socket};
 
 /// How long a closed stream may take to hand over its last bytes.
@@ -17,8 +18,6 @@ const LINGER: Duration = Duration::from_secs(5);
 /// How long a listener rests when the process is out of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const ACCEPTS_PER_TURN: usize = 64;
-/// The most memory that emptied write buffers keep for reuse.
-const SPARE_BYTES: usize = 8 << 20;
 
 /// One TCP connection of one shard. It never comes to mean another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -143,8 +142,7 @@ pub struct Streams {
     pub(super) retired: Vec<(StreamId, Stream)>,
     notices: VecDeque<(StreamId, Notice)>,
     lingering: VecDeque<(Instant, StreamId)>,
-    spare: Vec<Vec<u8>>,
-    spare_bytes: usize,
+    spares: Spares,
 }
 
 impl Streams {
@@ -187,8 +185,7 @@ impl Streams {
     pub fn output(&mut self, id: StreamId) -> Option<&mut Vec<u8>> {
         let stream = find(&mut self.slots, id).filter(|it| it.is_owned() && !it.output_failed)?;
         if stream.output.capacity() == 0 {
-            stream.output = self.spare.pop().unwrap_or_default();
-            self.spare_bytes -= stream.output.capacity();
+            stream.output = self.spares.take();
         }
         if !std::mem::replace(&mut stream.changed, true) {
             self.changed.push_back(id);
@@ -322,7 +319,8 @@ impl Streams {
         result: io::Result<usize>,
         stats: &mut Stats,
     ) {
-        let Some(stream) = self.get(id) else { return };
+        let Some(stream) = find(&mut self.slots, id) else { return };
+        self.spares.note_need(stream.output.len());
         match result {
             Ok(written) => {
                 stats.traffic.stream_bytes_sent += written as u64;
@@ -394,11 +392,7 @@ impl Streams {
         let Some(stream) = find(&mut self.slots, id).filter(|it| it.output.is_empty()) else {
             return;
         };
-        let buffer = std::mem::take(&mut stream.output);
-        if buffer.capacity() > 0 && self.spare_bytes + buffer.capacity() <= SPARE_BYTES {
-            self.spare_bytes += buffer.capacity();
-            self.spare.push(buffer);
-        }
+        self.spares.give(std::mem::take(&mut stream.output));
         if std::mem::take(&mut stream.wants_drained) {
             self.notices.push_back((id, Notice::Drained));
         }
@@ -425,6 +419,7 @@ impl Streams {
 
     /// Ends the lingering and resting whose time is up, and says how long until the next is.
     pub(super) fn expire(&mut self) -> Option<Duration> {
+        self.spares.review(Instant::now);
         while let Some(&(deadline, id)) = self.lingering.front() {
             if self.get(id).is_some() && deadline > Instant::now() {
                 break;
