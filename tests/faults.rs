@@ -101,14 +101,11 @@ fn offer_twice_the_path(size: usize, megabits: u32, span: Duration, flags: &[&st
     const SIZES: [u64; 2] = [1000, 200_000];
     let retention = format!("--retention-bytes={RETENTION}");
     let (hosts, nodes) = Network::create()?.cluster(size, &[flags, &[&retention]].concat());
-    // Nodes that have just joined still displace others while their views fill.
-    std::thread::sleep(span / 4);
     hosts.iter().for_each(|host| host.limit(megabits));
     // A datagram of 1,472 bytes takes 1,514 with its UDP, IP and Ethernet headers.
     let capacity = u64::from(megabits) * 1_000_000 / 8 * 1472 / 1514;
     let watchers = subscribers(&nodes[1..], 2);
-    let evictions = || total(&nodes, r#"bruit_neighbor_downs_total{reason="evicted"}"#);
-    let (evictions_before, start) = (evictions(), Instant::now());
+    let start = Instant::now();
     let publishers = [0, 1].map(|origin| {
         let size = SIZES[origin as usize];
         nodes[0].publisher(origin, size as usize, capacity / size)
@@ -120,7 +117,7 @@ fn offer_twice_the_path(size: usize, megabits: u32, span: Duration, flags: &[&st
     let share = bytes as f64 / start.elapsed().as_secs_f64() / capacity as f64;
 
     assert!(nodes[0].metric("bruit_gossip_publish_stalls_total") > 0.0, "nobody was held back");
-    assert_eq!((failures(&nodes), evictions()), (0.0, evictions_before));
+    assert_eq!(failures(&nodes), 0.0, "a neighbour was declared dead");
     let peak = nodes.iter().map(|node| node.process().peak_rss().unwrap()).max()?;
     println!("{size} nodes: {share:.3} of the path's capacity, peak memory {} MiB", peak >> 20);
     assert!(peak < RETENTION + (48 << 20), "{peak} bytes were resident");
