@@ -223,9 +223,10 @@ impl Load {
         self.settle(self.next)?;
         let totals = std::mem::take(&mut self.totals);
         self.sources.iter_mut().for_each(|source| source.token.clear());
-        for _ in 0..TOKEN_ATTEMPTS {
-            for _ in 0..self.sources.len().div_ceil(WINDOW as usize) {
-                self.fetch_some_tokens()?;
+        for round in 1..=TOKEN_ATTEMPTS * self.sources.len().div_ceil(WINDOW as usize) {
+            self.fetch_some_tokens()?;
+            // With few sources, one lost datagram can silence a whole round.
+            if round >= TOKEN_ATTEMPTS {
                 self.check_answered()?;
             }
         }
