@@ -2,6 +2,7 @@
 
 pub mod support;
 
+use std::collections::HashSet;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::UdpSocket;
 use std::process::Stdio;
@@ -71,6 +72,21 @@ fn spread_file(path: &str, from: &Node, subs: &[Sub], is_ordered: bool) {
     }
 }
 
+/// Whether these nodes reach each other on every lane, through no other node.
+fn are_connected(nodes: &[Node]) -> bool {
+    let lanes = Vec::from_iter(nodes.iter().map(Node::lanes));
+    let place = |address| nodes.iter().position(|node| node.address("listen") == address);
+    (0..lanes[0].len()).all(|lane| {
+        let (mut reached, mut to_visit) = (HashSet::from([0]), vec![0]);
+        while let Some(node) = to_visit.pop() {
+            let links = lanes[node][lane].links.iter();
+            let neighbors = links.filter_map(|link| place(link.peer.address));
+            to_visit.extend(neighbors.filter(|neighbor| reached.insert(*neighbor)));
+        }
+        reached.len() == nodes.len()
+    })
+}
+
 fn eight_mixed_nodes_spread_a_file(broadcast: &str) {
     let flags = |index: usize| {
         let io = ["--io=uring", "--io=epoll"][index % 2];
@@ -83,6 +99,8 @@ fn eight_mixed_nodes_spread_a_file(broadcast: &str) {
     let is_ordered = broadcast == "tree";
 
     spread_file("Cargo.lock", &nodes[3], &subs, is_ordered);
+    // A flood is not repaired, and in a cluster this young the seed may be the only way to a node.
+    wait_until("a way round the seed", || is_ordered || are_connected(&nodes[1..]));
     drop((nodes.remove(0), subs.remove(0)));
     spread_file("Cargo.lock", &nodes[5], &subs, is_ordered);
     // A repeat of any line would come in place of one of these.
