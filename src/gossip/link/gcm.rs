@@ -16,13 +16,16 @@ pub enum Key {
     Ring(Box<ring::LessSafeKey>),
 }
 
+fn is_ring_faster() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("vaes") && !is_x86_feature_detected!("avx512f");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 impl Key {
     pub fn new(bytes: &[u8; KEY_LEN]) -> Self {
-        #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("vaes") && !is_x86_feature_detected!("avx512f") {
-            return Self::ring(bytes);
-        }
-        Self::aws_lc(bytes)
+        if is_ring_faster() { Self::ring(bytes) } else { Self::aws_lc(bytes) }
     }
 
     fn aws_lc(bytes: &[u8; KEY_LEN]) -> Self {
@@ -30,7 +33,6 @@ impl Key {
         Self::AwsLc(aws_lc::LessSafeKey::new(key.expect("AES-128 takes 16 bytes")))
     }
 
-    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     fn ring(bytes: &[u8; KEY_LEN]) -> Self {
         let key = ring::UnboundKey::new(&ring::AES_128_GCM, bytes);
         Self::Ring(ring::LessSafeKey::new(key.expect("AES-128 takes 16 bytes")).into())
