@@ -66,7 +66,8 @@ fn five_relays_sync_survive_a_kill_fill_a_gap_and_share_each_block_once() {
     upstream.node().learn(&block);
     second_upstream.node().produce(&block);
     [&newcomer, &far].iter().for_each(|peer| peer.wait_head(forge.head));
-    assert!(late.metric("bruit_dlt_gap_fills_total") >= 1.0);
+    // Metrics come from a snapshot, which may be older than what the peers have seen.
+    wait_until("the gap fill to be counted", || late.metric("bruit_dlt_gap_fills_total") >= 1.0);
     assert_eq!(second_upstream.node().heard(5115).len(), 1);
 
     // The largest block there can be enters at two relays at once.
