@@ -96,11 +96,11 @@ fn the_rest_keep_nine_tenths_of_their_rate_while_one_of_ten_is_frozen() {
 /// Limits every host's uplink, and offers small and large messages at twice that limit on one of
 /// them. Returns the payload that reached each other node, as a share of what the uplink could carry
 /// in full datagrams with no protocol at all.
-fn offer_twice_the_path(size: usize, megabits: u32, span: Duration, flags: &[&str]) -> Option<f64> {
+fn offer_twice_the_path(size: usize, megabits: u32, span: Duration) -> Option<f64> {
     const RETENTION: u64 = 32 << 20;
     const SIZES: [u64; 2] = [1000, 200_000];
     let retention = format!("--retention-bytes={RETENTION}");
-    let (hosts, nodes) = Network::create()?.cluster(size, &[flags, &[&retention]].concat());
+    let (hosts, nodes) = Network::create()?.cluster(size, &[&retention]);
     hosts.iter().for_each(|host| host.limit(megabits));
     // A datagram of 1,472 bytes takes 1,514 with its UDP, IP and Ethernet headers.
     let capacity = u64::from(megabits) * 1_000_000 / 8 * 1472 / 1514;
@@ -126,20 +126,20 @@ fn offer_twice_the_path(size: usize, megabits: u32, span: Duration, flags: &[&st
 
 #[test]
 fn twice_the_load_that_a_path_carries_holds_publishers_back_and_evicts_nobody() {
-    offer_twice_the_path(3, 100, 2 * SECOND, &[]);
+    offer_twice_the_path(3, 100, 2 * SECOND);
 }
 
 #[test]
 #[ignore = "the full form, which is timed"]
 fn a_path_offered_twice_its_capacity_for_a_minute_stays_nine_tenths_full() {
-    let Some(share) = offer_twice_the_path(2, 200, 60 * SECOND, &[]) else { return };
+    let Some(share) = offer_twice_the_path(2, 200, 60 * SECOND) else { return };
     assert!(share >= 0.9);
 }
 
 #[test]
 #[ignore = "the full form, which is long"]
-fn eight_nodes_offered_twice_their_uplinks_lose_nothing_if_the_publisher_waits_for_all() {
-    offer_twice_the_path(8, 100, 60 * SECOND, &["--slowdown-floor=0.01"]);
+fn eight_nodes_offered_twice_their_uplinks_lose_nothing() {
+    offer_twice_the_path(8, 100, 60 * SECOND);
 }
 
 #[test]

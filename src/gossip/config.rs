@@ -96,7 +96,7 @@ settings! {
         /// How far a link may lag before the publisher is asked to slow down.
         slowdown_lag: Duration = millis(50) => millis(5)..=secs(60),
         /// Slow nodes never hold a publisher below this share of its rate: they are left behind
-        /// instead. 1 ignores them.
+        /// instead. An overloaded cluster may. 1 ignores both.
         slowdown_floor: f64 = 0.25 => 0.01..=1.0,
         /// The most streams that a lane tracks: one for each node that publishes on it.
         max_streams: usize = 262_144 => 2..=1 << 24,

@@ -5,12 +5,12 @@ use std::net::SocketAddr;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::broadcast::Budget;
+use super::broadcast::{Budget, LaneRates};
 use super::{Config, Identity, NodeId};
 use crate::health;
 
-/// A node as its lanes know it. Each lane gets a clone; clones share the retention budget and the
-/// gateways' bandwidth caps.
+/// A node as its lanes know it. Each lane gets a clone; clones share the retention budget, the
+/// measure of the node's line and the gateways' bandwidth caps.
 #[derive(Clone, Debug)]
 pub struct Profile {
     /// The node's key pair.
@@ -32,6 +32,7 @@ pub struct Profile {
     #[doc(hidden)]
     pub versions: std::ops::RangeInclusive<u8>,
     pub(super) budget: Budget,
+    pub(super) lane_rates: LaneRates,
     gateway_meters: Arc<Mutex<BTreeMap<NodeId, Arc<AtomicU64>>>>,
 }
 
@@ -41,6 +42,7 @@ impl Profile {
         Self {
             identity,
             budget: Budget::new(config.retention_bytes.0, config.lanes),
+            lane_rates: LaneRates::new(config.lanes),
             config: Arc::new(config),
             health: health::Config::default(),
             address,

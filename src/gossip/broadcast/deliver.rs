@@ -220,9 +220,9 @@ impl Broadcast {
         let stream = &mut self.streams[slot];
         if self.is_delivery_behind
             && let Some(held) = self.retention.get(position)
-            && let Some(is_worsening) = stream.delivery_lag.observe(cx, &self.retention, &held)
+            && let Some(hint) = stream.delivery_lag.observe(cx, &self.retention, &held, false)
         {
-            throttle::hint(cx, stream, &mut self.peers, &mut self.throttle, is_worsening);
+            throttle::pass(cx, stream, &mut self.peers, &mut self.throttle, hint);
         }
     }
 

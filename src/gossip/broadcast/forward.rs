@@ -108,10 +108,13 @@ impl Broadcast {
         let held = stream.window.get(cursor).and_then(|position| self.retention.get(position));
         let next = match held.map(|held| (held, held.age(cx.now))) {
             Some((held, age)) if age <= self.max_age => {
-                if let Some(is_worsening) = edge.lag.observe(cx, &self.retention, &held)
-                    && self.peers.is_member(index)
-                {
-                    throttle::hint(cx, stream, &mut self.peers, &mut self.throttle, is_worsening);
+                let is_line_full = self.uplink.is_to_blame(held.frame, age);
+                let hint = edge.lag.observe(cx, &self.retention, &held, is_line_full);
+                if edge.lag.is_lagging() && self.peers.is_member(index) {
+                    self.uplink.lagging_bytes += held.frame.bytes.len();
+                    if let Some(hint) = hint {
+                        throttle::pass(cx, stream, &mut self.peers, &mut self.throttle, hint);
+                    }
                 }
                 let is_plain = !stream.is_flood
                     && self.peers.get(index).is_some_and(|peer| peer.filter(stream.home).is_none());

@@ -20,6 +20,7 @@ pub(crate) mod signal;
 mod stream;
 mod throttle;
 mod tree;
+mod uplink;
 mod window;
 
 use std::cmp::Reverse;
@@ -37,6 +38,8 @@ pub use self::screen::{Batch, Screen};
 use self::sieve::Sieve;
 use self::stream::{Slot, Streams};
 use self::throttle::Throttle;
+pub(crate) use self::uplink::LaneRates;
+use self::uplink::Uplink;
 use self::window::Holes;
 use super::context::Context;
 use super::link::{Link, LinkId};
@@ -54,6 +57,7 @@ pub(crate) struct Broadcast {
     timers: BinaryHeap<Reverse<(Tick, Slot)>>,
     publisher: Publisher,
     throttle: Throttle,
+    uplink: Uplink,
     /// Streams with something to deliver. For a flood, the frame too.
     deliverable: VecDeque<(Slot, u64)>,
     /// Whether the subscribers have refused something since that queue was last empty.
@@ -90,6 +94,7 @@ impl Broadcast {
             timers: BinaryHeap::new(),
             publisher: Publisher::default(),
             throttle: Throttle::default(),
+            uplink: Uplink::new(cx.now, profile.lane_rates.clone(), lane),
             deliverable: VecDeque::new(),
             is_delivery_behind: false,
             gaps: VecDeque::new(),
@@ -184,6 +189,7 @@ impl Broadcast {
     pub fn tick(&mut self, cx: &mut Context) {
         self.retention.expire(cx.now, cx.config.retention_time);
         self.throttle.sample(cx);
+        self.uplink.sample(cx, self.throttle.rate());
         self.ticks += 1;
         if self.ticks.is_multiple_of(2 * SWEEP_TICKS) {
             for index in self.peers.indices() {

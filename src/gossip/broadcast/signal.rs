@@ -90,9 +90,17 @@ pub enum Signal {
         head: Mark,
     },
     /// A node downstream lags. It passes toward the origin.
-    Slow {
-        is_worsening: bool,
-    },
+    Slow(Hint),
+}
+
+/// The kinds of slow-down hint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hint {
+    /// The lag does not grow.
+    Steady = 0,
+    Worsening = 1,
+    /// It grows because a relay's own line is full.
+    Overload = 2,
 }
 
 impl Signal {
@@ -127,7 +135,7 @@ impl Signal {
             Self::Prune => 5,
             Self::Want { from, to } => (put_all(&[from, to]), 6).1,
             Self::Decline { upto, head } => (put_all(&[upto, head.seq, head.number]), 7).1,
-            Self::Slow { is_worsening } => (put_all(&[is_worsening.into()]), 8).1,
+            Self::Slow(hint) => (put_all(&[hint as u64]), 8).1,
         };
         (out[start], out[start + 1]) = ((out.len() - start - 1) as u8, tag);
     }
@@ -157,7 +165,11 @@ impl Signal {
             5 => Self::Prune,
             6 => Self::Want { from: reader.varint()?, to: reader.varint()? },
             7 => Self::Decline { upto: reader.varint()?, head: mark(reader)? },
-            8 => Self::Slow { is_worsening: reader.u8()? != 0 },
+            8 => Self::Slow(match reader.u8()? {
+                0 => Hint::Steady,
+                2 => Hint::Overload,
+                _ => Hint::Worsening,
+            }),
             _ => return Some((stream, None)),
         };
         Some((stream, Some(signal)))

@@ -89,8 +89,8 @@ pub struct Stream {
     /// The stream's earliest entry in the timer queue.
     pub timer: Tick,
     pub delivery_lag: Lag,
-    /// When a hint last passed upstream: of a lag that holds, and of one that worsens.
-    pub hinted_at: [Tick; 2],
+    /// When each kind of hint last passed upstream.
+    pub hinted_at: [Tick; 3],
 }
 
 impl Stream {
@@ -121,7 +121,7 @@ impl Stream {
             repair: None,
             timer: Tick::NEVER,
             delivery_lag: Lag::default(),
-            hinted_at: [Tick::ZERO; 2],
+            hinted_at: [Tick::ZERO; 3],
         }
     }
 

@@ -2,13 +2,14 @@
 //!
 //! A node that is somewhat slow holds the publisher to its pace. The hint has a floor, so one that
 //! is much slower falls further behind. It then stops hinting, the publisher stops listening, and
-//! the node is left behind with gaps. Hints never cross a gateway: no cluster slows another.
+//! the node is left behind with gaps. A hint of overload, from a relay whose own line is full, moves
+//! the floor down with the rate. Hints never cross a gateway: no cluster slows another.
 
 use std::time::Duration;
 
 use super::peers::Peers;
 use super::retention::{Held, Retention};
-use super::signal::Signal;
+use super::signal::{Hint, Signal};
 use super::stream::Stream;
 use crate::gossip::context::Context;
 use crate::health::Backoff;
@@ -22,6 +23,8 @@ const STRAGGLING_WEAR: u64 = 160;
 /// A frame that leaves within this time needs no closer look.
 const NO_LAG_NANOS: u64 = 4_000_000;
 const CUT: f64 = 0.85;
+/// In bytes a second. It keeps the time that a frame costs finite.
+const LEAST_RATE: f64 = 1.0;
 /// The growth of the limit in the first intervals without a hint.
 const RECOVERY: f64 = 1.02;
 /// When lag still grows after this long at the floor, slowing down is of no use.
@@ -46,23 +49,34 @@ pub struct Lag {
 }
 
 impl Lag {
-    /// Takes the frame that the reader has just reached. If a hint is due, says whether the lag
-    /// is worsening.
+    /// Takes the frame that the reader has just reached. Returns a hint if one is due.
     #[inline]
     pub fn observe(
         &mut self,
         cx: &Context,
         retention: &Retention,
         held: &Held<'_>,
-    ) -> Option<bool> {
+        is_line_full: bool,
+    ) -> Option<Hint> {
         if cx.now.as_nanos() < held.arrived_at.as_nanos() + NO_LAG_NANOS {
             *self = Self::default();
             return None;
         }
-        self.judge(cx, cx.now - held.arrived_at, retention.wear(held.position))
+        self.judge(cx, cx.now - held.arrived_at, retention.wear(held.position), is_line_full)
     }
 
-    fn judge(&mut self, cx: &Context, lag: Duration, wear: u64) -> Option<bool> {
+    #[inline]
+    pub fn is_lagging(&self) -> bool {
+        self.noted != 0
+    }
+
+    fn judge(
+        &mut self,
+        cx: &Context,
+        lag: Duration,
+        wear: u64,
+        is_line_full: bool,
+    ) -> Option<Hint> {
         let limit = cx.config.slowdown_lag;
         if lag < limit && wear < LAGGING_WEAR {
             *self = Self::default();
@@ -73,42 +87,48 @@ impl Lag {
         let now = (cx.now.as_nanos() / 1_000_000) as u16;
         let is_due = self.noted == 0
             || u128::from(now.wrapping_sub(self.noted_at)) >= interval(cx).as_millis();
-        if self.is_straggling || !is_due {
+        if !is_due {
             return None;
         }
         let lag = lag.as_millis().min(u128::from(u16::MAX) - 1) as u16 + 1;
         let before = std::mem::replace(&mut self.noted, lag);
         self.noted_at = now;
-        Some(before != 0 && lag > before)
+        let hint = match (before != 0 && lag > before, is_line_full) {
+            (false, _) => Hint::Steady,
+            (true, false) => Hint::Worsening,
+            (true, true) => Hint::Overload,
+        };
+        (is_line_full || !self.is_straggling).then_some(hint)
     }
 }
 
 /// Heeds a hint if this node is the stream's origin, and otherwise passes it on at a limited rate.
-pub fn hint(
+pub fn pass(
     cx: &mut Context,
     stream: &mut Stream,
     peers: &mut Peers,
     throttle: &mut Throttle,
-    is_worsening: bool,
+    hint: Hint,
 ) {
-    let hinted_at = &mut stream.hinted_at[usize::from(is_worsening)];
+    let hinted_at = &mut stream.hinted_at[hint as usize];
     if stream.is_own {
-        throttle.heed(cx, is_worsening);
+        throttle.heed(cx, hint);
     } else if let Some(parent) = stream
         .parent
         .filter(|parent| cx.now - *hinted_at >= interval(cx) && peers.is_member(*parent))
     {
         *hinted_at = cx.now;
         cx.counters.broadcast.slowdown_hints += 1;
-        peers.signal(cx, parent, stream.id, Signal::Slow { is_worsening });
+        peers.signal(cx, parent, stream.id, Signal::Slow(hint));
     }
 }
 
 struct Limit {
     /// In bytes a second, as are the next two.
     rate: f64,
-    /// The publisher's rate before the first hint.
-    unhinted: f64,
+    /// What the floor is a share of: the highest rate since the last hint of overload, or else the
+    /// rate before the first hint.
+    reference: f64,
     cut_at: Tick,
     /// Since when cuts have found the rate at the floor.
     floored_at: Option<Tick>,
@@ -163,17 +183,22 @@ impl Throttle {
             // The longer the calm, the likelier that the hints came from a passing stall.
             let haste = 1.0 + (cx.now - limit.hinted_at).div_duration_f64(10 * interval(cx));
             limit.rate *= RECOVERY.powf(haste * elapsed.div_duration_f64(interval(cx)));
+            limit.reference = limit.reference.max(self.rate);
         }
-        self.limit.take_if(|limit| limit.rate > limit.unhinted.max(2.0 * self.rate));
+        self.limit.take_if(|limit| limit.rate > limit.reference.max(2.0 * self.rate));
     }
 
-    fn heed(&mut self, cx: &Context, is_worsening: bool) {
+    fn heed(&mut self, cx: &Context, hint: Hint) {
+        let is_worsening = hint != Hint::Steady;
+        if hint == Hint::Overload {
+            self.deaf.0 = self.deaf.0.min(cx.now);
+        }
         let is_listening = cx.now >= self.deaf.0 && cx.config.slowdown_floor < 1.0;
-        if is_worsening && is_listening && self.limit.is_none() && self.rate >= 1.0 {
+        if is_worsening && is_listening && self.limit.is_none() && self.rate >= LEAST_RATE {
             let (rate, never) = (self.rate, Tick::ZERO);
             self.limit = Some(Limit {
                 rate,
-                unhinted: rate,
+                reference: rate,
                 cut_at: never,
                 floored_at: None,
                 hinted_at: never,
@@ -182,8 +207,11 @@ impl Throttle {
         }
         let Some(limit) = &mut self.limit else { return };
         limit.hinted_at = cx.now;
+        if hint == Hint::Overload {
+            (limit.reference, limit.floored_at) = (limit.rate, None);
+        }
         if is_worsening && cx.now - limit.cut_at >= 2 * interval(cx) {
-            let floor = limit.unhinted * cx.config.slowdown_floor;
+            let floor = (limit.reference * cx.config.slowdown_floor).max(LEAST_RATE);
             (limit.rate, limit.cut_at) = ((limit.rate * CUT).max(floor), cx.now);
             if limit.rate <= floor
                 && cx.now - *limit.floored_at.get_or_insert(cx.now) >= FLOOR_PATIENCE
@@ -201,6 +229,10 @@ impl Throttle {
         self.limit.as_ref().map_or(Tick::ZERO, |limit| {
             Tick::ZERO + (limit.spent_until - (Tick::ZERO + interval(cx)))
         })
+    }
+
+    pub fn rate(&self) -> f64 {
+        self.rate
     }
 
     pub fn limit(&self) -> Option<u64> {

@@ -47,9 +47,9 @@ impl Broadcast {
         };
         let stream = &mut self.streams[slot];
         match signal {
-            Signal::Slow { .. } if !self.peers.is_member(from) => {}
-            Signal::Slow { is_worsening } => {
-                throttle::hint(cx, stream, &mut self.peers, &mut self.throttle, is_worsening)
+            Signal::Slow(_) if !self.peers.is_member(from) => {}
+            Signal::Slow(hint) => {
+                throttle::pass(cx, stream, &mut self.peers, &mut self.throttle, hint)
             }
             _ if stream.is_flood => cx.counters.broadcast_drops.malformed += 1,
             Signal::Introduce(_) => {}

@@ -1,5 +1,7 @@
 //! Congestion control, back-pressure and slow nodes.
 
+use std::ops::Range;
+
 use super::*;
 use crate::settings::Size;
 
@@ -20,6 +22,43 @@ fn twice_the_load_that_a_line_carries_fills_it_loses_nothing_and_evicts_nobody()
         assert!(world.total(|each| each.link.lost_packets) < 300);
         world.assert_complete();
     }
+}
+
+/// Gives every node the same uplink, and returns what `publishers` of them got accepted in ten
+/// seconds, in which they offer four times that line between them.
+fn overload(world: &mut World, publishers: Range<usize>) -> u64 {
+    world.network.ports.iter_mut().for_each(|port| port.up.bandwidth = Some(LINE));
+    let rate = 4 * LINE / (LEN * publishers.len()) as u64;
+    let accepted = world.offer_on(publishers, rate, LEN, secs(10));
+    world.run_for(secs(3));
+    accepted
+}
+
+fn short_retention() -> Config {
+    Config { retention_bytes: Size::mib(4), ..Config::default() }
+}
+
+#[test]
+fn a_cluster_whose_lines_are_all_overloaded_holds_its_publishers_back_and_loses_nothing() {
+    // With one tree most lines are idle. Many trees share the work out.
+    for (nodes, publishers, least) in [(8, 1, 5000), (8, 8, 9000), (30, 10, 8000)] {
+        let mut world = World::cluster(nodes, &short_retention());
+        let accepted = overload(&mut world, 0..publishers);
+        assert!(accepted > least, "{accepted} accepted from {publishers} of {nodes}");
+        world.assert_complete();
+
+        world.network.ports.iter_mut().for_each(|port| port.up.bandwidth = None);
+        assert_eq!(world.offer(0, 3000, LEN, secs(1)), 3000, "the limit outlives the overload");
+    }
+}
+
+#[test]
+fn a_node_far_too_slow_does_not_set_the_pace_of_an_overloaded_cluster() {
+    let mut world = World::cluster(12, &short_retention());
+    world.network.ports[11].down.bandwidth = Some(LINE / 50);
+    let accepted = overload(&mut world, 0..3);
+    assert!(accepted > 6000, "{accepted} accepted");
+    assert!((0..11).all(|host| world.counters(host).broadcast.gaps == 0));
 }
 
 #[test]
@@ -58,8 +97,7 @@ fn in_a_mesh_one_narrow_line_costs_the_others_little_either_way() {
 
 #[test]
 fn a_frozen_neighbour_or_a_stuck_subscriber_costs_the_others_nothing() {
-    let mut world =
-        World::cluster(10, &Config { retention_bytes: Size::mib(4), ..Config::default() });
+    let mut world = World::cluster(10, &short_retention());
     world.offer(0, 2000, LEN, secs(1));
     let neighbors: Vec<_> = world.view(0).collect();
     world.pause(neighbors[0]);

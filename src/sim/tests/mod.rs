@@ -7,6 +7,7 @@ mod links;
 mod membership;
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -76,11 +77,18 @@ impl World {
 
     /// Offers `rate` messages a second for `duration`, and returns how many were accepted.
     fn offer(&mut self, host: usize, rate: u64, len: usize, duration: Duration) -> u64 {
+        self.offer_on(host..host + 1, rate, len, duration)
+    }
+
+    /// The same on each of several hosts at once.
+    fn offer_on(&mut self, hosts: Range<usize>, rate: u64, len: usize, duration: Duration) -> u64 {
         let (mut offered, mut accepted) = (0, 0);
         for step in 1..=duration.as_millis() as u64 {
             while offered < rate * step / 1000 {
                 offered += 1;
-                accepted += u64::from(self.publish(host, SUBJECT, len).is_ok());
+                for host in hosts.clone() {
+                    accepted += u64::from(self.publish(host, SUBJECT, len).is_ok());
+                }
             }
             self.run_for(millis(1));
         }

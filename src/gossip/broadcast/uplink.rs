@@ -1,0 +1,85 @@
+//! Tells an overloaded cluster from a slow child.
+//!
+//! Both make a link lag. But a slow child's link carries little, while the links of a relay whose
+//! line is full carry about as much between them as the relay has ever taken in. The children of such
+//! a relay are not at fault, so its hints have no floor.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use crossbeam::utils::CachePadded;
+
+use super::frame::Frame;
+use crate::gossip::context::Context;
+use crate::time::Tick;
+
+/// The time in which the highest intake is half forgotten.
+const PEAK_HALF_LIFE: Duration = Duration::from_secs(60);
+
+/// In bytes a second.
+#[derive(Debug, Default)]
+struct Rates {
+    intake: AtomicU64,
+    lagging: AtomicU64,
+}
+
+/// The latest rates of each of a node's lanes, which share one line.
+#[derive(Clone, Debug)]
+pub struct LaneRates(Arc<[CachePadded<Rates>]>);
+
+impl LaneRates {
+    pub fn new(lanes: u8) -> Self {
+        Self((0..lanes).map(|_| CachePadded::default()).collect())
+    }
+
+    fn total(&self, rate: impl Fn(&Rates) -> &AtomicU64) -> f64 {
+        self.0.iter().map(|lane| rate(lane).load(Ordering::Relaxed) as f64).sum()
+    }
+}
+
+pub struct Uplink {
+    lanes: LaneRates,
+    lane: usize,
+    /// The bytes that lagging links have been given since the last sample.
+    pub lagging_bytes: usize,
+    /// When that was, and the bytes that the lane had then received and sent.
+    sampled: (Tick, u64, u64),
+    peak_intake: f64,
+    is_full: bool,
+}
+
+impl Uplink {
+    pub fn new(now: Tick, lanes: LaneRates, lane: u8) -> Self {
+        let (lane, sampled) = (lane.into(), (now, 0, 0));
+        Self { lanes, lane, lagging_bytes: 0, sampled, peak_intake: 0.0, is_full: false }
+    }
+
+    /// `published` is the rate at which this node publishes on the lane.
+    pub fn sample(&mut self, cx: &Context, published: f64) {
+        let link = &cx.counters.link;
+        let (at, received, sent) =
+            std::mem::replace(&mut self.sampled, (cx.now, link.received_bytes, link.sent_bytes));
+        let elapsed = (cx.now - at).max(Duration::from_millis(1));
+        let rate = |bytes: u64| bytes as f64 / elapsed.as_secs_f64();
+        // A burst that is still queued here says nothing of what the cluster can carry.
+        let intake =
+            rate(link.received_bytes - received) + published.min(rate(link.sent_bytes - sent));
+        let lagging = rate(std::mem::take(&mut self.lagging_bytes) as u64);
+        let own = &self.lanes.0[self.lane];
+        own.intake.store(intake as u64, Ordering::Relaxed);
+        own.lagging.store(lagging as u64, Ordering::Relaxed);
+
+        let remembered = self.peak_intake / elapsed.div_duration_f64(PEAK_HALF_LIFE).exp2();
+        self.peak_intake = self.lanes.total(|lane| &lane.intake).max(remembered);
+        self.is_full =
+            self.lanes.total(|lane| &lane.lagging) > cx.config.slowdown_floor * self.peak_intake;
+    }
+
+    /// Whether this node's line is why a frame is late. `age` includes its wait here. A node that
+    /// gets frames late is slow itself, and has never seen the cluster's rate.
+    #[inline]
+    pub fn is_to_blame(&self, frame: Frame<'_>, age: u32) -> bool {
+        self.is_full && frame.head.age.get() < age / 2
+    }
+}
