@@ -39,6 +39,7 @@ pub use outbox::{Outbox, SocketId, Train};
 pub(crate) use prefetch::prefetch;
 pub use privileges::drop_capabilities;
 pub use socket::Udp;
+pub(crate) use spares::Spares;
 pub use stats::{BypassDrops, BypassStats, BypassTraffic, Drops, Passes, Stats, Traffic};
 pub use streams::{ListenerId, StreamId, Streams};
 pub use waker::Waker;

@@ -1,4 +1,4 @@
-//! Emptied write buffers, kept so that steady traffic allocates nothing.
+//! Emptied buffers, kept so that steady traffic allocates nothing.
 
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ const NEGLIGIBLE_BYTES: usize = 128 << 10;
 const REVIEW_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub(super) struct Spares {
+pub(crate) struct Spares {
     /// Last in, first out.
     buffers: Vec<Vec<u8>>,
     bytes: usize,

@@ -41,6 +41,12 @@ impl Batch {
         self.subject = None;
     }
 
+    /// Empties the batch, and exchanges its memory for `buffer`.
+    pub fn exchange_buffer(&mut self, buffer: Vec<u8>) -> Vec<u8> {
+        self.clear();
+        std::mem::replace(&mut self.records, buffer)
+    }
+
     /// Adds a copy of `delivery`.
     pub fn push(&mut self, delivery: Delivery<'_>, mark: u8) {
         let entry = match delivery {

@@ -6,12 +6,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
+use std::time::Instant;
 
 use crossbeam::utils::CachePadded;
 use rtrb::{Consumer, Producer, RingBuffer};
 
 use super::batch::Batch;
-use crate::io::Waker;
+use crate::io::{Spares, Waker};
 
 /// A batch is sent at the end of a turn, or when it reaches this size.
 const BATCH_BYTES: usize = 64 << 10;
@@ -39,7 +40,10 @@ pub(super) struct Port {
     is_open_for_self: bool,
     lent: VecDeque<Arc<Batch>>,
     lent_bytes: usize,
+    /// Batches that have come back. Their memory is kept apart, or large messages would in time
+    /// stretch every one.
     spare: Vec<Arc<Batch>>,
+    buffers: Spares,
 }
 
 /// Joins at most 64 shards.
@@ -59,6 +63,7 @@ pub(super) fn ports(wakers: &[Waker]) -> Vec<Port> {
         lent: VecDeque::with_capacity(MAX_LENT),
         lent_bytes: 0,
         spare: Vec::with_capacity(MAX_LENT),
+        buffers: Spares::default(),
     };
     let mut ports: Vec<Port> = (0..wakers.len()).map(port).collect();
     for from in 0..ports.len() {
@@ -110,6 +115,7 @@ impl Port {
 
     /// Sends the open batch. Returns false if it must wait for others to come back.
     pub fn flush(&mut self) -> bool {
+        self.buffers.review(Instant::now);
         if self.open.is_empty() {
             return true;
         }
@@ -123,6 +129,7 @@ impl Port {
         }
         let mut batch = self.spare.pop().unwrap_or_default();
         let content = Arc::get_mut(&mut batch).expect("a spare batch is not shared");
+        content.exchange_buffer(self.buffers.take());
         std::mem::swap(content, &mut self.open);
         let for_self = u64::from(std::mem::take(&mut self.is_open_for_self)) << self.shard;
         let audience = self.audience() | for_self;
@@ -142,7 +149,8 @@ impl Port {
     fn reclaim(&mut self) -> bool {
         while let Some(batch) = self.lent.front_mut().and_then(Arc::get_mut) {
             self.lent_bytes -= batch.size();
-            batch.clear();
+            self.buffers.note_need(batch.size());
+            self.buffers.give(batch.exchange_buffer(Vec::new()));
             self.spare.extend(self.lent.pop_front());
         }
         self.lent.len() < MAX_LENT && self.lent_bytes < MAX_LENT_BYTES
