@@ -1,6 +1,6 @@
 //! The steps of the packet path: parsing, dedup and sealing.
 
-use bruit::gossip::workloads;
+use bruit::gossip::{Cipher, workloads};
 use criterion::{Criterion, Throughput};
 
 fn main() {
@@ -19,9 +19,11 @@ fn main() {
     for (name, is_opened) in [("seal", false), ("seal and open", true)] {
         let mut group = criterion.benchmark_group(name);
         for size in [124, 1468, 8972] {
-            let mut seal = workloads::seal(size, is_opened);
             group.throughput(Throughput::Bytes(size as u64));
-            group.bench_function(format!("{size} B"), |b| b.iter(&mut seal));
+            for cipher in [Cipher::Aegis, Cipher::Gcm] {
+                let mut seal = workloads::seal(cipher, size, is_opened);
+                group.bench_function(format!("{size} B, {cipher}"), |b| b.iter(&mut seal));
+            }
         }
     }
     criterion.final_summary();

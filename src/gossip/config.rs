@@ -43,6 +43,16 @@ choice! {
     }
 }
 
+choice! {
+    /// What seals the packets of a link.
+    pub enum Cipher {
+        /// AEGIS-128X2, from RFC 10032.
+        Aegis = "aegis",
+        /// AES-128-GCM.
+        Gcm = "aes-gcm",
+    }
+}
+
 settings! {
     /// Gossip: links, membership and broadcast.
     pub struct Config {
@@ -105,6 +115,9 @@ settings! {
         stream_memory: Duration = secs(900) => secs(3)..=secs(604_800),
         /// What carries the links that this node dials.
         bearer: BearerPolicy = BearerPolicy::Auto,
+        /// What seals packets. A link uses AEGIS-128X2, which is faster, unless either end asks for
+        /// AES-128-GCM.
+        cipher: Cipher = Cipher::Aegis,
         /// The largest UDP payload that links probe for. Raise it to 8972 for jumbo frames.
         max_datagram: Size = Size(1472) => Size(1200)..=Size::kib(16),
         /// The most bytes that a peer may have in flight to this node on one link. Socket buffers may lower it.

@@ -21,7 +21,7 @@ mod wire;
 pub mod workloads;
 
 pub use broadcast::{Batch, Screen};
-pub use config::{BearerPolicy, Config, MAX_FLOOD_PAYLOAD, MAX_RESERVED_PAYLOAD, Mode};
+pub use config::{BearerPolicy, Cipher, Config, MAX_FLOOD_PAYLOAD, MAX_RESERVED_PAYLOAD, Mode};
 pub use counters::LaneCounters;
 pub use event::{
     Ban, Bearer, Delivery, DownReason, Event, Gap, Peer, PublishError, Role, Run, StreamCommand,

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Cipher;
 use super::event::{Bearer, Peer};
 
 /// The state of one lane.
@@ -51,6 +52,8 @@ pub struct LinkStatus {
     pub bearer: Bearer,
     /// Whether the link is on TCP because UDP does not get through.
     pub udp_blocked: bool,
+    /// What seals its packets.
+    pub cipher: Cipher,
     /// The id of the key that the link rests on.
     pub key: String,
     /// How long the link has been up.

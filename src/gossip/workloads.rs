@@ -5,9 +5,9 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::broadcast::Broadcast;
 use super::broadcast::frame::{FLOOD, Frame, Head, MAX_BODY};
 use super::context::Context;
-use super::link::packet::{Cipher, HEADER_LEN, Header, Prefix, kind};
+use super::link::packet::{HEADER_LEN, Header, KeyChain, Prefix, kind};
 use super::link::{Inlet, LinkId, Sender};
-use super::{Config, Identity, Message, Profile, Role};
+use super::{Cipher, Config, Identity, Message, Profile, Role};
 use crate::time::Tick;
 
 /// A flooded frame with as many messages of `payload` bytes as fit, up to `most`.
@@ -52,8 +52,9 @@ pub fn dedup(streams: u64) -> impl FnMut() -> u64 {
 }
 
 /// Seals a packet of `size` bytes, and opens it again if `is_opened`. Returns whether that worked.
-pub fn seal(size: usize, is_opened: bool) -> impl FnMut() -> bool {
-    let (mut sealing, mut opening) = (Cipher::new([1; 32]), Cipher::new([1; 32]));
+pub fn seal(cipher: Cipher, size: usize, is_opened: bool) -> impl FnMut() -> bool {
+    let (mut sealing, mut opening) =
+        (KeyChain::new(cipher, [1; 32]), KeyChain::new(cipher, [1; 32]));
     let (mut packet, mut number) = (vec![0; size], 0);
     move || {
         number += 1;

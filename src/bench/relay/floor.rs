@@ -11,7 +11,8 @@ use crate::bench::process::{Relay, tethered};
 use crate::bench::progress::Progress;
 use crate::bench::schedule::{Schedule, now};
 use crate::bench::wire::Wire;
-use crate::gossip::link::gcm::{KEY_LEN, Key, Nonce};
+use crate::gossip::Cipher;
+use crate::gossip::link::aead::{KEY_LEN, Key, Nonce};
 use crate::gossip::link::packet::{HEADER_LEN, TAG_LEN};
 use crate::io::{self, Backend, Event, Outbox, Setup, socket};
 use crate::settings::Value;
@@ -46,6 +47,8 @@ fn seal(key: &Key, from: &[u8], to: &mut [u8]) {
 pub struct Reflector {
     #[arg(long, value_parser = Backend::parse)]
     io: Backend,
+    #[arg(long, value_parser = Cipher::parse)]
+    cipher: Cipher,
     #[arg(long)]
     interface: Option<String>,
     listen: SocketAddr,
@@ -61,7 +64,7 @@ impl Reflector {
         io::prepare(&mut setups)?;
         let [setup] = setups;
         let (mut driver, mut outbox, key) =
-            (setup.start()?, Outbox::new(OUTBOX_BYTES, OUTBOX_TRAINS), Key::new(&KEY));
+            (setup.start()?, Outbox::new(OUTBOX_BYTES, OUTBOX_TRAINS), Key::new(self.cipher, &KEY));
         eprintln!("floor INFO started listen={}", port.address);
         loop {
             driver.wait(&mut outbox, Duration::from_secs(1))?;
@@ -89,13 +92,19 @@ impl Reflector {
 }
 
 /// The floor's CPU time for each message, in nanoseconds.
-pub fn measure(wire: &Wire, cpu: usize, datagrams: &Datagrams, duration: Duration) -> Result<f64> {
+pub fn measure(
+    wire: &Wire,
+    cpu: usize,
+    cipher: Cipher,
+    datagrams: &Datagrams,
+    duration: Duration,
+) -> Result<f64> {
     let config = io::Config::default();
     let mut setup = Setup::new(&config)?;
     let bruit = std::env::current_exe()?;
     let mut command = tethered(&bruit, &[cpu], &bruit);
     command
-        .args(["bench", "relay-floor"])
+        .args(["bench", "relay-floor", &format!("--cipher={cipher}")])
         .args(wire.node_flags())
         .arg(SocketAddr::new(wire.node_ip, 0).to_string());
     let source = socket::dial(wire.load_ip, &config)?;
@@ -110,7 +119,7 @@ pub fn measure(wire: &Wire, cpu: usize, datagrams: &Datagrams, duration: Duratio
     let to = floor.address("listen")?;
     let (mut driver, mut outbox) = (setup.start()?, Outbox::new(OUTBOX_BYTES, OUTBOX_TRAINS));
     let mut datagram = vec![0; datagrams.size];
-    seal(&Key::new(&KEY), &vec![0; datagrams.size], &mut datagram);
+    seal(&Key::new(cipher, &KEY), &vec![0; datagrams.size], &mut datagram);
 
     let (batch, rate) = datagrams
         .pace

@@ -22,7 +22,7 @@ use super::process::{Relay, allowed_cpus, pin};
 use super::report::Report;
 use super::wire::{self, Wire};
 use crate::gossip::link::packet::full_size;
-use crate::gossip::{BearerPolicy, ClusterKey, Config, Keyring, Keys, Mode};
+use crate::gossip::{BearerPolicy, Cipher, ClusterKey, Config, Keyring, Keys, Mode};
 use crate::settings::{Size, Value};
 
 /// Warming up goes on until retention has wrapped, since a relay pays for its pages once. At a
@@ -55,6 +55,9 @@ pub struct Args {
     /// The path's MTU, which bounds the datagrams
     #[arg(long, value_name = "BYTES", default_value = "1500", value_parser = clap::value_parser!(u16).range(1280..=16_000))]
     mtu: u16,
+    /// What seals the packets, on the relay's links and in the floor
+    #[arg(long, value_name = Cipher::HINT, default_value_t = Config::default().cipher, value_parser = Cipher::parse)]
+    cipher: Cipher,
     /// Link the source and the sinks as gateways, each a cluster of its own
     #[arg(long)]
     gateways: bool,
@@ -102,6 +105,7 @@ impl Args {
             broadcast: Mode::parse(&self.traffic.broadcast).map_err(anyhow::Error::msg)?,
             bearer: if self.tcp { BearerPolicy::Tcp } else { BearerPolicy::Udp },
             max_datagram: Size(usize::from(self.mtu) - ip_and_udp_headers),
+            cipher: self.cipher,
             active_view: 1,
             ..Config::default()
         };
@@ -120,10 +124,11 @@ impl Args {
     fn title(&self, relay: &Relay) -> String {
         let sizes: Vec<_> = self.sizes().iter().map(|size| Size(*size).show().concat()).collect();
         let (origins, mode) = (self.traffic.origins, self.traffic.broadcast.to_lowercase());
+        let cipher = self.cipher;
         let (plural, io) =
             (if origins == 1 { "" } else { "s" }, relay.field("io").unwrap_or_default());
         format!(
-            "One relay to {SINKS} peers, encrypted: {}, {origins} origin{plural}, {mode}, {io}",
+            "One relay to {SINKS} peers, sealed with {cipher}: {}, {origins} origin{plural}, {mode}, {io}",
             sizes.join(" + ")
         )
     }
@@ -193,6 +198,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
     let floor = floor::measure(
         &wire,
         relay_cpus[0],
+        args.cipher,
         &outcome.datagrams(max_datagram, args.common.rate.is_some()),
         floor_time,
     )?;

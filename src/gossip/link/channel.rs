@@ -11,13 +11,13 @@ use super::frame::{
     FRAME_HEADER_LEN, MAX_FRAME, Overhang, Splicer, Writer, frames, protocol, put_frame,
 };
 use super::handshake::Session;
-use super::packet::{Cipher, HEADER_LEN, Header, MAX_SIZE, Prefix, TAG_LEN, full_size, kind};
+use super::packet::{HEADER_LEN, Header, KeyChain, MAX_SIZE, Prefix, TAG_LEN, full_size, kind};
 use super::received::{Ack, MAX_ACK_DELAY, Received};
 use super::recovery::{Recovery, Sent};
 use super::route::Sink;
 use super::size::{BlackHole, PacketSize};
-use crate::gossip::Role;
 use crate::gossip::context::Context;
+use crate::gossip::{Cipher, Role};
 use crate::time::Tick;
 
 /// Supplies a link with gossip frames, only as fast as it can send them.
@@ -64,8 +64,8 @@ pub struct Traffic {
 
 pub struct Channel {
     pub to_peer: Prefix,
-    sealing: Cipher,
-    opening: Cipher,
+    sealing: KeyChain,
+    opening: KeyChain,
     next_number: u64,
     received: Received,
     splicer: Splicer,
@@ -98,8 +98,8 @@ impl Channel {
     ) -> Self {
         Self {
             to_peer: Prefix::new(lane, kind::SEALED, session.token),
-            sealing: Cipher::new(session.sending),
-            opening: Cipher::new(session.receiving),
+            sealing: KeyChain::new(session.cipher, session.sending),
+            opening: KeyChain::new(session.cipher, session.receiving),
             next_number: 0,
             received: Received::new(),
             splicer: Splicer::default(),
@@ -124,6 +124,10 @@ impl Channel {
         let rtt = rtt.min(self.recovery.rtt.smoothed());
         self.recovery = Recovery::new(rtt);
         self.congestion.set_pace(rtt);
+    }
+
+    pub fn cipher(&self) -> Cipher {
+        self.sealing.cipher
     }
 
     /// The keys for path probes: sending, then receiving.

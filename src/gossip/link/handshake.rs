@@ -11,7 +11,7 @@ use super::curve::Resolver;
 use super::hello::Hello;
 use super::packet::{BASE_SIZE, Prefix, is_signed, kind, sign};
 use crate::gossip::wire::{Put, Reader};
-use crate::gossip::{ClusterKey, Identity, KeyId, NodeId, Role};
+use crate::gossip::{Cipher, ClusterKey, Identity, KeyId, NodeId, Role};
 
 const PATTERN: &str = "Noise_IXpsk0_25519_AESGCM_SHA256";
 
@@ -57,17 +57,20 @@ pub struct Session {
     pub hello: Hello,
     /// Names the link at the peer. Zero when the peer refused it.
     pub token: u32,
+    pub cipher: Cipher,
     pub sending: [u8; 32],
     pub receiving: [u8; 32],
 }
 
 impl Session {
-    fn new(noise: &mut HandshakeState, hello: Hello, token: u32) -> Option<Self> {
+    /// `wanted` is the cipher that this end asked for. Every node speaks AES-GCM.
+    fn new(noise: &mut HandshakeState, wanted: Cipher, hello: Hello, token: u32) -> Option<Self> {
         let peer = NodeId::of_public_key(noise.get_remote_static()?);
         let (first, second) = noise.dangerously_get_raw_split();
         let (sending, receiving) =
             if noise.is_initiator() { (first, second) } else { (second, first) };
-        Some(Self { peer, hello, token, sending, receiving })
+        let cipher = if hello.cipher == wanted { wanted } else { Cipher::Gcm };
+        Some(Self { peer, hello, token, cipher, sending, receiving })
     }
 }
 
@@ -98,6 +101,7 @@ struct InitiationHeader {
 /// The dialler's side.
 pub struct Initiator {
     pub credential: Credential,
+    cipher: Cipher,
     noise: HandshakeState,
     header: InitiationHeader,
     message: Vec<u8>,
@@ -121,7 +125,7 @@ impl Initiator {
             cookie: Cookie::default(),
             message_len: (message.len() as u16).into(),
         };
-        Some(Self { credential, noise, header, message })
+        Some(Self { credential, cipher: hello.cipher, noise, header, message })
     }
 
     /// The initiation. It is padded so that no answer is ever larger.
@@ -143,7 +147,7 @@ impl Initiator {
         let payload = read(&mut self.noise, Reader(signed?).bytes()?)?;
         let mut reader = Reader(&payload);
         let (token, hello) = (reader.u32()?, Hello::read(&mut reader)?);
-        Session::new(&mut self.noise, hello, token)
+        Session::new(&mut self.noise, self.cipher, hello, token)
     }
 }
 
@@ -202,7 +206,8 @@ impl<'a> Initiation<'a> {
         hello.write(&mut payload);
         let mut packet = self.reply(kind::RESPONSE);
         packet.put_bytes(&write(&mut noise, &payload)?);
-        let session = Session::new(&mut noise, theirs, self.header.prefix.token.get())?;
+        let session =
+            Session::new(&mut noise, hello.cipher, theirs, self.header.prefix.token.get())?;
         Some((session, sign(&credential.mac, packet, 0)))
     }
 }

@@ -3,9 +3,9 @@
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
-use crate::gossip::Role;
 use crate::gossip::filter::Filter;
 use crate::gossip::wire::{Put, Reader};
+use crate::gossip::{Cipher, Role};
 
 /// The versions of the link protocol that this release speaks. A link uses the highest in common.
 pub const VERSIONS: RangeInclusive<u8> = 1..=1;
@@ -22,6 +22,7 @@ pub struct Hello {
     pub cluster: String,
     pub client_address: Option<String>,
     pub filter: Filter,
+    pub cipher: Cipher,
 }
 
 impl Hello {
@@ -33,6 +34,7 @@ impl Hello {
         out.put_bytes(self.cluster.as_bytes());
         out.put_bytes(self.client_address.as_deref().unwrap_or_default().as_bytes());
         out.put_bytes(&self.filter.patterns().join(&b' '));
+        out.put(&[u8::from(self.cipher == Cipher::Aegis)]);
     }
 
     /// Later versions may add fields at the end, and never change these.
@@ -50,6 +52,7 @@ impl Hello {
                 let patterns = reader.bytes()?.split(|byte| *byte == b' ');
                 Filter::new(patterns.filter(|pattern| !pattern.is_empty()).map(<[u8]>::to_vec))
             },
+            cipher: if reader.u8() == Some(1) { Cipher::Aegis } else { Cipher::Gcm },
         })
     }
 
@@ -96,6 +99,7 @@ mod tests {
             cluster: "default".to_owned(),
             client_address: Some("relay.example:4222".to_owned()),
             filter: Filter::new([b"b.>".to_vec(), b"a".to_vec()]),
+            cipher: Cipher::Aegis,
         }
     }
 

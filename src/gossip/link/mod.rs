@@ -4,6 +4,7 @@
 //! it: judging a peer's health is not this layer's job.
 
 mod accept;
+pub(crate) mod aead;
 mod channel;
 mod check;
 mod congestion;
@@ -11,7 +12,6 @@ mod control;
 mod curve;
 mod dial;
 pub(crate) mod frame;
-pub(crate) mod gcm;
 mod handshake;
 mod hello;
 mod input;
@@ -137,6 +137,7 @@ impl Links {
             cluster: config.cluster.clone(),
             client_address: profile.client_address.clone().filter(is_fit),
             filter: Filter::new(config.import.iter().map(|pattern| pattern.clone().into_bytes())),
+            cipher: config.cipher,
         };
         let mut links = Self {
             lane,

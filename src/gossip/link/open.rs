@@ -111,6 +111,7 @@ impl Link {
             health: health.health.into(),
             asymmetric: health.asymmetry.is_some(),
             bearer,
+            cipher: self.channel.cipher(),
             udp_blocked: self.path.is_udp_blocked(),
             key: self.key.to_string(),
             up_seconds: (now - self.opened_at).as_secs_f64(),

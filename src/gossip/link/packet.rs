@@ -3,8 +3,9 @@
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-pub use super::gcm::TAG_LEN;
-use super::gcm::{Key, Nonce};
+pub use super::aead::TAG_LEN;
+use super::aead::{Key, Nonce};
+use crate::gossip::Cipher;
 
 /// Every path is taken to carry a packet of this size, and handshakes are padded to prove it.
 pub const BASE_SIZE: usize = 1200;
@@ -14,7 +15,7 @@ pub const HEADER_LEN: usize = size_of::<Header>();
 /// A key seals 2^22 packets: half of what RFC 9001 allows AES-GCM for packets four times as large.
 const EPOCH_BITS: u32 = 22;
 
-/// The largest packet within `size` that holds whole cipher blocks, which seals a tenth faster.
+/// The largest packet within `size` that holds whole AES blocks, which AES-GCM seals a tenth faster.
 #[inline]
 pub const fn full_size(size: usize) -> usize {
     size - (size - HEADER_LEN - TAG_LEN) % 16
@@ -78,21 +79,25 @@ impl Header {
 
 /// The keys of one direction of a link. The packet number says which applies, so rekeying needs no
 /// signal, and the key before stays at hand for late packets.
-pub struct Cipher {
+pub struct KeyChain {
+    pub cipher: Cipher,
     secret: [u8; 32],
     current: (u64, Key),
     adjacent: Option<Box<(u64, Key)>>,
 }
 
-impl Cipher {
+impl KeyChain {
     /// The keys that descend from one of a handshake's two secrets.
-    pub fn new(secret: [u8; 32]) -> Self {
-        Self { secret, current: Self::key(&secret, 0), adjacent: None }
+    pub fn new(cipher: Cipher, secret: [u8; 32]) -> Self {
+        Self { cipher, secret, current: Self::key(cipher, &secret, 0), adjacent: None }
     }
 
-    fn key(secret: &[u8; 32], epoch: u64) -> (u64, Key) {
+    fn key(cipher: Cipher, secret: &[u8; 32], epoch: u64) -> (u64, Key) {
         let bytes = blake3::keyed_hash(secret, &epoch.to_le_bytes());
-        (epoch, Key::new(bytes.as_bytes().first_chunk().expect("a hash is longer than a key")))
+        (
+            epoch,
+            Key::new(cipher, bytes.as_bytes().first_chunk().expect("a hash is longer than a key")),
+        )
     }
 
     /// A key for this direction's unsealed packets.
@@ -106,7 +111,7 @@ impl Cipher {
     pub fn seal(&mut self, header: Header, packet: &mut [u8]) {
         let epoch = header.number() >> EPOCH_BITS;
         if epoch != self.current.0 {
-            self.current = Self::key(&self.secret, epoch);
+            self.current = Self::key(self.cipher, &self.secret, epoch);
         }
         let (head, body) = packet.split_at_mut(HEADER_LEN);
         head.copy_from_slice(header.as_bytes());
@@ -124,8 +129,9 @@ impl Cipher {
             return None;
         }
         self.adjacent.take_if(|adjacent| adjacent.0 != epoch);
-        let adjacent =
-            self.adjacent.get_or_insert_with(|| Box::new(Self::key(&self.secret, epoch)));
+        let adjacent = self
+            .adjacent
+            .get_or_insert_with(|| Box::new(Self::key(self.cipher, &self.secret, epoch)));
         let frames = adjacent.1.open(header.nonce(), body)?;
         if epoch > self.current.0 {
             std::mem::swap(&mut self.current, adjacent);
@@ -164,16 +170,17 @@ pub fn is_same(a: &[u8; TAG_LEN], b: &[u8; TAG_LEN]) -> bool {
 mod tests {
     use super::*;
 
-    fn sealed(cipher: &mut Cipher, number: u64) -> (Header, Vec<u8>) {
+    fn sealed(keys: &mut KeyChain, number: u64) -> (Header, Vec<u8>) {
         let header = Header::new(Prefix::new(0, kind::SEALED, 7), number);
         let mut packet = vec![42; 100];
-        cipher.seal(header, &mut packet);
+        keys.seal(header, &mut packet);
         (header, packet.split_off(HEADER_LEN))
     }
 
     #[test]
     fn keys_change_with_the_packet_number_and_late_packets_still_open() {
-        let (mut sender, mut receiver) = (Cipher::new([1; 32]), Cipher::new([1; 32]));
+        let (mut sender, mut receiver) =
+            (KeyChain::new(Cipher::Aegis, [1; 32]), KeyChain::new(Cipher::Aegis, [1; 32]));
         let epoch = 1 << EPOCH_BITS;
         let mut packets = [epoch - 1, epoch, 2 * epoch, 4 * epoch].map(|n| sealed(&mut sender, n));
         packets.swap(0, 1);
@@ -183,8 +190,8 @@ mod tests {
 
     #[test]
     fn the_header_is_authenticated() {
-        let (mut header, mut body) = sealed(&mut Cipher::new([1; 32]), 5);
+        let (mut header, mut body) = sealed(&mut KeyChain::new(Cipher::Aegis, [1; 32]), 5);
         header.prefix.kind = kind::SEALED_URGENT;
-        assert!(Cipher::new([1; 32]).open(&header, &mut body).is_none());
+        assert!(KeyChain::new(Cipher::Aegis, [1; 32]).open(&header, &mut body).is_none());
     }
 }

@@ -1,6 +1,6 @@
 use super::*;
 use crate::gossip::link::frame::protocol;
-use crate::gossip::{Bearer, Keys};
+use crate::gossip::{Bearer, Cipher, Keys};
 use crate::sim::network::{DIAL_PORT, address};
 
 fn bearer(world: &mut World, host: usize) -> (Bearer, bool) {
@@ -24,6 +24,21 @@ fn a_link_moves_to_tcp_while_udp_is_blocked_either_way_and_comes_back() {
         assert_eq!([bearer(&mut world, 0), bearer(&mut world, 1)], [(Bearer::Udp, false); 2]);
         assert_eq!((world.downs(), world.total(|each| each.link.bearer_changes)), (0, 4));
         world.assert_complete();
+    }
+}
+
+#[test]
+fn a_link_is_sealed_with_aes_gcm_if_either_end_asks_for_it() {
+    use Cipher::{Aegis, Gcm};
+    for [seed, dialler, agreed] in [[Aegis; 3], [Aegis, Gcm, Gcm], [Gcm, Aegis, Gcm], [Gcm; 3]] {
+        let mut world = World::cluster(1, &Config { cipher: seed, ..Config::default() });
+        let host = world.add(0, &Config { cipher: dialler, ..Config::default() }, &[0]);
+        world.start(host);
+        world.run_for(secs(1));
+        world.offer_on(0..2, 100, 2000, secs(1));
+        world.run_for(secs(1));
+        world.assert_complete();
+        assert_eq!([0, 1].map(|host| world.status(host).links[0].cipher), [agreed; 2]);
     }
 }
 

@@ -66,13 +66,13 @@ fn field(args: &Args) -> Result<Vec<Row>> {
     let nodes = |count| Entrant::BruitNodes(args.bruit.clone(), count);
 
     let mut rows = vec![
-        Row::new(Side::Bruit, "AES-GCM", relay(&[]), &[Small, Large, Quiet, HalfPeak])?,
-        Row::new(Side::BruitJumbo, "AES-GCM, 9,000 B MTU", relay(&["--mtu=9000"]), &[Large])?,
-        Row::new(Side::BruitTwoShards, "AES-GCM, two shards", relay(&["--shards=2"]), &[Small])?,
+        Row::new(Side::Bruit, "encrypted", relay(&[]), &[Small, Large, Quiet, HalfPeak])?,
+        Row::new(Side::BruitJumbo, "encrypted, 9,000 B MTU", relay(&["--mtu=9000"]), &[Large])?,
+        Row::new(Side::BruitTwoShards, "encrypted, two shards", relay(&["--shards=2"]), &[Small])?,
         Row::new(Side::BruitClientPort, "client port, plain text", nodes(Servers::One), ALL)?,
         Row::new(
             Side::BruitPair,
-            "two nodes, AES-GCM between them",
+            "two nodes, encrypted between them",
             nodes(Servers::Two),
             &[Small],
         )?,
