@@ -195,8 +195,11 @@ impl Broadcast {
         self.unannounced += frame.bytes.len();
 
         let (is_flood, parent, home) = (stream.is_flood, stream.parent, stream.home);
-        // Pieces take turns with other streams, and a publisher is paced by its cursors.
-        let is_plain = !is_flood && !stream.is_own && frame.piece().is_none();
+        // Pieces take turns with other streams, and a publisher is paced by its cursors. A flood
+        // that may not go everywhere is judged as it is sent.
+        let is_plain = !stream.is_own
+            && frame.piece().is_none()
+            && (!is_flood || (frame.head.ttl > 1 && cx.config.fanout.is_none()));
         for index in self.peers.indices() {
             let edge = stream.edge(index);
             if is_flood
@@ -225,7 +228,9 @@ impl Broadcast {
                 {
                     let is_next =
                         is_plain && edge.cursor == seqs.start && peer.filter(home).is_none();
-                    if is_next && peer.try_fresh(cx.now, frame.ticket(slot), position) {
+                    let is_echo = is_flood && index == from;
+                    if is_next && (is_echo || peer.try_fresh(cx.now, frame.ticket(slot), position))
+                    {
                         (edge.cursor, edge.lag) = (seqs.end, Default::default());
                     } else {
                         edge.is_ready = true;
