@@ -18,6 +18,8 @@ mod screen;
 mod sieve;
 pub(crate) mod signal;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod throttle;
 mod tree;
 mod uplink;

@@ -188,12 +188,6 @@ fn further_random_faults_break_no_promise() {
     run_cases(150..300);
 }
 
-/// In these cases a gap is reported up to a message whose last pieces then arrive.
-#[test]
-fn a_message_that_lost_its_first_pieces_is_counted_in_a_gap() {
-    run_cases([4768, 5264]);
-}
-
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 100,
