@@ -66,7 +66,6 @@ fn inserts(criterion: &mut Criterion) {
         };
         bench("lock_free_prefetched", &|ids| {
             let keys = ids.each_ref().map(|id| table.key(SUBJECT, id));
-            table.prefetch(keys);
             for key in keys {
                 black_box(table.insert(now(ids), key));
             }

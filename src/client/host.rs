@@ -24,9 +24,9 @@ pub trait Host {
     fn wires(&mut self) -> &mut impl Wires;
     /// Whether the shard has subscribers that are not clients.
     fn has_other_subscribers(&self) -> bool;
-    /// Hashes the keys of messages that are about to be published, and starts their look-ups.
-    fn prefetch_keys(&mut self, messages: &[Message<'_>], keys: &mut [Option<Key>]);
-    /// Hands a message to the cluster, with what [`Host::prefetch_keys`] made of it. False means that
+    /// Hashes the key of a message that is about to be published, and starts its look-up.
+    fn key(&self, message: &Message<'_>) -> Option<Key>;
+    /// Hands a message to the cluster, with what [`Host::key`] made of it. False means that
     /// the key has been seen before.
     fn publish(
         &mut self,

@@ -57,10 +57,8 @@ impl Host for Memory {
         false
     }
 
-    fn prefetch_keys(&mut self, messages: &[Message<'_>], keys: &mut [Option<Key>]) {
-        for (key, message) in keys.iter_mut().zip(messages) {
-            *key = (!message.key.is_empty()).then(Key::default);
-        }
+    fn key(&self, message: &Message<'_>) -> Option<Key> {
+        (!message.key.is_empty()).then(Key::default)
     }
 
     fn publish(

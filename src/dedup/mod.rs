@@ -75,7 +75,8 @@ impl Table {
         })
     }
 
-    /// Hashes `id` within `scope`.
+    /// Hashes `id` within `scope`, and starts to fetch its row. Make several keys before using the
+    /// first, and their cache misses overlap.
     #[inline]
     pub fn key(&self, scope: &[u8], id: &[u8]) -> Key {
         let hash = |state: &RandomState| {
@@ -85,16 +86,12 @@ impl Table {
             hasher.finish()
         };
         let rows = self.rows.as_slice().len() as u128;
-        Key {
+        let key = Key {
             row: ((u128::from(hash(&self.row_hasher)) * rows) >> 64) as usize,
             fingerprint: hash(&self.fingerprint_hasher) & !EPOCH_MASK,
-        }
-    }
-
-    /// Starts to fetch the rows of `keys`, so that their cache misses overlap.
-    #[inline]
-    pub fn prefetch(&self, keys: impl IntoIterator<Item = Key>) {
-        keys.into_iter().for_each(|key| crate::io::prefetch(self.row(key), 2));
+        };
+        crate::io::prefetch(self.row(key), 2);
+        key
     }
 
     /// Whether `key` was seen within the window.

@@ -145,8 +145,8 @@ impl Host for Context<'_> {
     }
 
     #[inline]
-    fn prefetch_keys(&mut self, messages: &[Message<'_>], keys: &mut [Option<Key>]) {
-        Context::prefetch_keys(self, messages.iter().copied(), keys);
+    fn key(&self, message: &Message<'_>) -> Option<Key> {
+        Context::key(self, message)
     }
 
     #[inline]

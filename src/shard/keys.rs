@@ -25,18 +25,7 @@ impl KeyFilter {
     }
 
     #[inline]
-    pub fn prefetch<'a>(
-        &self,
-        messages: impl IntoIterator<Item = Message<'a>>,
-        keys: &mut [Option<Key>],
-    ) {
-        let hashed = keys.iter_mut().zip(messages).map(|(key, message)| *key = self.key(&message));
-        let count = hashed.count();
-        self.table.prefetch(keys[..count].iter().flatten().copied());
-    }
-
-    #[inline]
-    fn key(&self, message: &Message<'_>) -> Option<Key> {
+    pub fn key(&self, message: &Message<'_>) -> Option<Key> {
         (!message.key.is_empty()).then(|| self.table.key(message.subject, message.key))
     }
 
@@ -58,7 +47,6 @@ impl KeyFilter {
         let mut keys = std::mem::take(&mut self.keys);
         keys.clear();
         keys.extend(run.messages().filter_map(|message| Some((self.key(&message)?, false))));
-        self.table.prefetch(keys.iter().map(|(key, _)| *key));
         let mut repeats = 0;
         for (key, is_repeat) in &mut keys {
             *is_repeat = self.admit(now, *key, || Ok::<(), Infallible>(())) == Ok(false);

@@ -4,16 +4,22 @@ use std::any::Any;
 use std::io;
 use std::net::{TcpListener, TcpStream};
 
+use smallvec::SmallVec;
+
 use super::owners::{Owner, Owners};
 use super::report::ShardReport;
 use super::switch::Switch;
 use crate::dedup::Key;
-use crate::gossip::{self, Gap, Message, PublishError, Run};
+use crate::gossip::{self, Gap, Message, Messages, PublishError, Run};
 use crate::io::{Event, Outbox, StreamId, Streams};
 use crate::time::Tick;
 
 /// Where subscribers find gap notices, as JSON.
 pub const GAP_SUBJECT: &str = "$BRUIT.gap";
+/// What one publisher may publish in a turn, so that it cannot hold up the shard.
+const TURN_BYTES: usize = 256 << 10;
+/// Messages whose keys are looked up together, so that their cache misses overlap.
+const KEYS_AHEAD: usize = 16;
 
 /// One shard's part of a protocol. No method may block.
 ///
@@ -89,6 +95,13 @@ pub(crate) enum Published {
     Repeat,
 }
 
+/// How far [`Context::publish_records`] came.
+pub(crate) struct Advance {
+    pub bytes: usize,
+    /// Whether the next message was told to wait.
+    pub is_busy: bool,
+}
+
 /// What a service may use of its shard.
 pub(crate) struct Context<'a> {
     /// The time of this turn. All shards share one clock.
@@ -125,19 +138,14 @@ impl Context<'_> {
         self.switch.lanes.choose()
     }
 
-    /// Fills `keys` with the hashed keys of `messages`, and starts to fetch their places in the
-    /// table, so that the cache misses overlap.
+    /// Hashes a message's key, if it has one, and starts its look-up.
     #[inline]
-    pub fn prefetch_keys<'m>(
-        &self,
-        messages: impl IntoIterator<Item = Message<'m>>,
-        keys: &mut [Option<Key>],
-    ) {
-        self.switch.keys.prefetch(messages, keys);
+    pub fn key(&self, message: &Message<'_>) -> Option<Key> {
+        self.switch.keys.key(message)
     }
 
     /// Publishes to the cluster and to the rest of this node. The caller has checked the subject, and
-    /// `key` is what [`Context::prefetch_keys`] made of this message.
+    /// `key` is what [`Context::key`] made of this message.
     #[inline]
     pub fn publish(
         &mut self,
@@ -146,5 +154,35 @@ impl Context<'_> {
         key: Option<Key>,
     ) -> Result<Published, PublishError> {
         self.switch.publish(self.now, self.service, lane, message, key)
+    }
+
+    /// Publishes the messages in `records`, each of which has its subject, and tells `then` what
+    /// became of each. It stops once `then` says no, or after a turn's worth.
+    #[inline]
+    pub fn publish_records(
+        &mut self,
+        lane: LaneSlot,
+        records: &[u8],
+        mut then: impl FnMut(&Message<'_>, Result<Published, PublishError>) -> bool,
+    ) -> Advance {
+        let (mut messages, mut bytes) = (Messages::new(records, 0), 0);
+        let mut group = SmallVec::<[_; KEYS_AHEAD]>::new();
+        while bytes < records.len().min(TURN_BYTES) {
+            let ahead = messages.by_ref().take(KEYS_AHEAD);
+            group.clear();
+            ahead.for_each(|message| group.push((message, self.key(&message))));
+            assert!(!group.is_empty(), "this node wrote the records");
+            for (message, key) in &group {
+                let outcome = self.publish(lane, message, *key);
+                if outcome == Err(PublishError::Busy) {
+                    return Advance { bytes, is_busy: true };
+                }
+                bytes += message.record_len(true);
+                if !then(message, outcome) {
+                    return Advance { bytes, is_busy: false };
+                }
+            }
+        }
+        Advance { bytes, is_busy: false }
     }
 }

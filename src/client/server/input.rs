@@ -145,11 +145,7 @@ impl Server {
         };
         let (done, outcome) = match command {
             Command::Publish(message) => match text::with_header_key(message) {
-                Some(message) => {
-                    let mut key = [None];
-                    host.prefetch_keys(&[message], &mut key);
-                    self.publish(now, host, stream, &[message], &key)
-                }
+                Some(message) => self.publish(now, host, stream, &[message], &[host.key(&message)]),
                 None => {
                     self.refuse(now, host.wires(), stream, Refusal::Headers);
                     (1, Ok(()))
@@ -172,21 +168,17 @@ impl Server {
         input: &mut &[u8],
     ) -> Result<(), Stop> {
         let mut run = SmallVec::<[_; MAX_GROUP]>::new();
-        let mut ends = [0; MAX_GROUP + 1];
+        let (mut ends, mut keys) = ([0; MAX_GROUP + 1], [None; MAX_GROUP]);
         loop {
-            let (start, mut has_keys) = (*input, false);
+            let (start, mut done) = (*input, 0);
             while run.len() < MAX_GROUP
                 && let end = ends[run.len()]
                 && let Some((message, len)) = parse_usual(&start[end..], self.about.max_payload)
                 && let Some(message) = text::with_header_key(message)
             {
-                has_keys |= !message.key.is_empty();
+                keys[run.len()] = host.key(&message);
                 run.push(message);
                 ends[run.len()] = end + len;
-            }
-            let (mut keys, mut done) = ([None; MAX_GROUP], 0);
-            if has_keys {
-                host.prefetch_keys(&run, &mut keys);
             }
             while done < run.len() {
                 let (count, outcome) = self.publish(now, host, stream, &run[done..], &keys[done..]);

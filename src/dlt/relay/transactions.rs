@@ -42,7 +42,6 @@ impl Relay {
         // The signatures are hashed too, or a copy with junk for them would hide the real one.
         let digest = transaction.digest();
         let key = self.seen.key(&[], &digest);
-        self.seen.prefetch([key]);
         let life = i64::from(transaction.terms.expiration) - i64::from(self.now.unix);
         let (config, drops) = (&self.config, &mut self.totals.drops);
         let offence = if transaction.bytes.len() > config.dlt_mempool_max_tx_size.0 {

@@ -8,13 +8,8 @@ use crossbeam::queue::ArrayQueue;
 use rtrb::Consumer;
 
 use super::wait;
-use crate::gossip::{Message, Messages, PublishError};
+use crate::gossip::Message;
 use crate::shard::{Context, LaneSlot, Published};
-
-/// The most that one publisher gets through in a turn, so that the links are served in between.
-const TURN_BYTES: usize = 256 << 10;
-/// How many keys are fetched ahead together.
-const KEYS_AHEAD: usize = 16;
 
 pub(super) struct Signals {
     pub is_closed: AtomicBool,
@@ -90,28 +85,13 @@ impl Intake {
         if self.published == self.records.len() {
             self.refill();
         }
-        let (mut turn_end, mut refused) = (self.published + TURN_BYTES, 0);
-        let (mut keys, mut next_key) = ([None; KEYS_AHEAD], KEYS_AHEAD);
-        let mut messages = Messages::new(&self.records[self.published..], 0);
-        while self.published < turn_end
-            && let Some(message) = messages.next()
-        {
-            if next_key == KEYS_AHEAD && !message.key.is_empty() {
-                let ahead = std::iter::once(message).chain(messages.clone());
-                cx.prefetch_keys(ahead, &mut keys);
-                next_key = 0;
-            }
-            let key = keys.get(next_key).copied().flatten();
-            next_key = KEYS_AHEAD.min(next_key + 1);
-            match cx.publish(self.lane, &message, key) {
-                Ok(Published::Fresh) if !deliver(&message) => turn_end = 0,
-                Ok(_) => {}
-                Err(PublishError::Busy) => return Progress { has_more: false, refused },
-                Err(_) => refused += 1,
-            }
-            self.published += message.record_len(true);
-        }
-        Progress { has_more: !self.is_empty(), refused }
+        let (records, mut refused) = (&self.records[self.published..], 0);
+        let advance = cx.publish_records(self.lane, records, |message, outcome| {
+            refused += u64::from(outcome.is_err());
+            outcome != Ok(Published::Fresh) || deliver(message)
+        });
+        self.published += advance.bytes;
+        Progress { has_more: !advance.is_busy && !self.is_empty(), refused }
     }
 
     fn refill(&mut self) {

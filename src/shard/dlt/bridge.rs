@@ -6,15 +6,10 @@ use std::sync::atomic::Ordering;
 use super::worker::unix_time;
 use super::{MAILBOX_BYTES, Shared};
 use crate::dlt::{Mode, SUBJECT_PREFIX};
-use crate::gossip::{Gap, Messages, PublishError, Run};
+use crate::gossip::{Gap, Messages, Run};
 use crate::io::Streams;
 use crate::shard::{Context, LaneSlot, Service, ShardReport};
 use crate::time::Tick;
-
-/// So that a flood of transactions cannot hold up the shard.
-const GROUPS_PER_TURN: usize = 128;
-/// Messages whose keys are looked up together, so that their cache misses overlap.
-const GROUP: usize = 16;
 
 pub(super) struct Bridge {
     shared: Arc<Shared>,
@@ -38,23 +33,14 @@ impl Bridge {
             let Some(run) = self.shared.to_gossip.take() else { return Tick::NEVER };
             (self.run, self.published) = (run, 0);
         }
-        let mut messages = Messages::new(&self.run[self.published..], 0);
-        for _ in 0..GROUPS_PER_TURN {
-            let mut keys = [None; GROUP];
-            cx.prefetch_keys(messages.clone(), &mut keys);
-            for (key, message) in keys.into_iter().zip(&mut messages) {
-                match cx.publish(self.lane, &message, key) {
-                    Ok(_) => {}
-                    Err(PublishError::Busy) => return Tick::NEVER,
-                    Err(_) => _ = self.shared.dropped.fetch_add(1, Ordering::Relaxed),
-                }
-                self.published += message.record_len(true);
+        let advance = cx.publish_records(self.lane, &self.run[self.published..], |_, outcome| {
+            if outcome.is_err() {
+                self.shared.dropped.fetch_add(1, Ordering::Relaxed);
             }
-            if self.published == self.run.len() {
-                break;
-            }
-        }
-        cx.now
+            true
+        });
+        self.published += advance.bytes;
+        if advance.is_busy { Tick::NEVER } else { cx.now }
     }
 }
 
