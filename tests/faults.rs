@@ -143,6 +143,25 @@ fn eight_nodes_offered_twice_their_uplinks_lose_nothing() {
 }
 
 #[test]
+#[ignore = "long"]
+fn sixteen_publishers_that_each_offer_a_whole_uplink_lose_nothing() {
+    const LINE: u64 = 50_000_000 / 8;
+    let Some(network) = Network::create() else { return };
+    let (hosts, nodes) = network.cluster(8, &["--retention-bytes=32MiB"]);
+    hosts.iter().for_each(|host| host.limit(50));
+    let (watchers, start) = (subscribers(&nodes, 16), Instant::now());
+    let sources = (0..16).zip(nodes.iter().cycle());
+    let publishers =
+        Vec::from_iter(sources.map(|(origin, node)| node.publisher(origin, 1000, LINE / 1000)));
+    std::thread::sleep(20 * SECOND);
+    let sent = stop(publishers);
+    assert_complete(&watchers, sent);
+    assert_eq!(failures(&nodes), 0.0);
+    let rate = (sent * 1000) as f64 / start.elapsed().as_secs_f64();
+    println!("payload filled {:.2} of a line", rate / LINE as f64);
+}
+
+#[test]
 fn a_node_that_was_stopped_until_it_was_given_up_blames_nobody_and_catches_up() {
     let nodes = cluster(4, &[]);
     let watchers = subscribers(&nodes, 1);
