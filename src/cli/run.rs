@@ -12,8 +12,8 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tracing::field::display;
 
 use super::config::{Config, Origins, Sources};
-use super::huge_pages;
 use super::logs::Logs;
+use super::memory;
 use crate::admin::{self, Admin, SHARD_PATIENCE, control};
 use crate::node::{self, Node};
 use crate::settings::{Settings, Size};
@@ -32,7 +32,8 @@ struct Process {
 }
 
 pub fn run(sources: Sources) -> anyhow::Result<()> {
-    let huge_pages = huge_pages::Withheld::new();
+    memory::purge_promptly();
+    let huge_pages = memory::Withheld::new();
     let (config, origins) = sources.load()?;
     // From here on a signal waits its turn: one that comes during start-up still ends in a drain.
     let signals = catch_signals().context("cannot catch signals")?;
@@ -157,7 +158,7 @@ impl Process {
     fn supervise(
         &self,
         signals: &Receiver<i32>,
-        mut huge_pages: Option<huge_pages::Withheld>,
+        mut huge_pages: Option<memory::Withheld>,
     ) -> anyhow::Result<()> {
         let node = &self.admin.node;
         let watchdog = sd_notify::watchdog_enabled();
@@ -174,6 +175,7 @@ impl Process {
                 // Keys touch their whole table sooner than this loop can notice.
                 node.gather_huge_pages();
             }
+            memory::purge();
             match signals.recv_timeout(TICK) {
                 Ok(SIGHUP) => self.reload(),
                 Ok(_) => return Ok(()),

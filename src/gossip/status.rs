@@ -53,6 +53,7 @@ pub struct LinkStatus {
     /// Whether the link is on TCP because UDP does not get through.
     pub udp_blocked: bool,
     /// What seals its packets.
+    #[serde(default = "sole_cipher")]
     pub cipher: Cipher,
     /// The id of the key that the link rests on.
     pub key: String,
@@ -80,4 +81,9 @@ pub struct LinkStatus {
     pub receive_rate: u64,
     /// Packets declared lost.
     pub lost_packets: u64,
+}
+
+/// During an upgrade, `bruit status` may ask a node that has no other and so names none.
+fn sole_cipher() -> Cipher {
+    Cipher::Gcm
 }
