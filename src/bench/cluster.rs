@@ -13,7 +13,7 @@ use super::progress::Progress;
 use super::report::Report;
 use super::schedule::{Latency, Schedule, now};
 use crate::admin::{Status, fetch_status};
-use crate::cli::Usage;
+use crate::settings::Invalid;
 
 /// Each origin is a connection and a thread.
 const MAX_ORIGINS: u32 = 256;
@@ -58,11 +58,12 @@ struct Cost {
 }
 
 pub(super) fn run(args: &Args) -> Result<()> {
+    let refuse = |flag: &str, reason| Err(Invalid { name: flag.to_owned(), reason }.into());
     if args.traffic.origins > MAX_ORIGINS {
-        return Err(Usage(format!("--origins: a cluster takes at most {MAX_ORIGINS}")).into());
+        return refuse("--origins", format!("a cluster takes at most {MAX_ORIGINS}"));
     }
     if args.common.io.eq_ignore_ascii_case("xdp") {
-        return Err(Usage("--io xdp: a cluster runs on loopback; use `bench relay`".into()).into());
+        return refuse("--io xdp", "a cluster runs on loopback; use `bench relay`".to_owned());
     }
     let mut cluster = Cluster::start(args)?;
     let run = match args.common.rate {

@@ -13,7 +13,7 @@ const WRONG_CALL: u8 = 2;
 /// A wrong call or config, which trying again will not cure. The command exits with status 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Usage(pub String);
+pub(super) struct Usage(pub String);
 
 pub(super) fn after_command(outcome: anyhow::Result<()>) -> ExitCode {
     let Err(error) = outcome else { return ExitCode::SUCCESS };

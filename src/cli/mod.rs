@@ -23,7 +23,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-pub use exit::Usage;
+use exit::Usage;
 
 /// A gossip engine for Linux: millions of encrypted messages a second per core.
 #[derive(Parser)]
