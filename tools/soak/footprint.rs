@@ -15,7 +15,7 @@ const SLACK: Sample = Sample { resident_kib: 1024, descriptors: 3 };
 #[derive(Clone, Copy)]
 struct Sample {
     resident_kib: u64,
-    descriptors: usize,
+    descriptors: u64,
 }
 
 impl Sample {
@@ -25,7 +25,7 @@ impl Sample {
         let status = fs::read_to_string(format!("{process}/status")).unwrap();
         let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
         let resident = resident.expect("the node is alive").trim_end_matches("kB").trim();
-        let descriptors = fs::read_dir(format!("{process}/fd")).unwrap().count();
+        let descriptors = fs::read_dir(format!("{process}/fd")).unwrap().count() as u64;
         Self { resident_kib: resident.parse().unwrap(), descriptors }
     }
 }
@@ -46,30 +46,39 @@ impl Footprint {
         footprints
     }
 
-    /// The highest figures of each period.
-    fn peaks(&self) -> [Sample; PERIODS] {
+    /// The figures at this place in each period's sorted samples: 0.5 for the medians, and 1 for the peaks.
+    fn quantiles(&self, share: f64) -> [Sample; PERIODS] {
         std::array::from_fn(|period| {
             let samples =
                 &self.0[self.0.len() * period / PERIODS..self.0.len() * (period + 1) / PERIODS];
+            let quantile = |figure: fn(&Sample) -> u64| {
+                let mut figures = Vec::from_iter(samples.iter().map(figure));
+                figures.sort_unstable();
+                figures[((figures.len() - 1) as f64 * share) as usize]
+            };
             Sample {
-                resident_kib: samples.iter().map(|it| it.resident_kib).max().unwrap(),
-                descriptors: samples.iter().map(|it| it.descriptors).max().unwrap(),
+                resident_kib: quantile(|it| it.resident_kib),
+                descriptors: quantile(|it| it.descriptors),
             }
         })
     }
 
     pub fn print(footprints: &[Self]) {
-        println!("peak MiB resident / descriptors, in {PERIODS} equal periods:");
-        for (index, footprint) in footprints.iter().enumerate() {
-            let show =
-                |it: Sample| format!("{:.1} / {}", it.resident_kib as f64 / 1024.0, it.descriptors);
-            println!("| node {index} | {} |", footprint.peaks().map(show).join(" | "));
+        for (name, share) in [("median", 0.5), ("peak", 1.0)] {
+            println!("{name} MiB resident / descriptors, in {PERIODS} equal periods:");
+            for (index, footprint) in footprints.iter().enumerate() {
+                let show = |it: Sample| {
+                    format!("{:.1} / {}", it.resident_kib as f64 / 1024.0, it.descriptors)
+                };
+                println!("| node {index} | {} |", footprint.quantiles(share).map(show).join(" | "));
+            }
         }
     }
 
+    /// A leak moves the medians. The peaks are a matter of catching a visitor while it syncs.
     pub fn assert_level(&self) {
-        let peaks = self.peaks();
-        let (middle, last) = (peaks[PERIODS / 2 - 1], peaks[PERIODS - 1]);
+        let medians = self.quantiles(0.5);
+        let (middle, last) = (medians[PERIODS / 2 - 1], medians[PERIODS - 1]);
         assert!(last.resident_kib <= middle.resident_kib + SLACK.resident_kib, "memory grows");
         assert!(last.descriptors <= middle.descriptors + SLACK.descriptors, "descriptors leak");
     }
