@@ -12,8 +12,9 @@ use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
 pub(super) const BUFFER_BYTES: usize = (64 << 10) + 5 * 64;
 /// The most receives of one kind in a turn.
 pub(super) const BATCH: usize = 64;
-/// The input that one turn aims for: with the output that it causes, it should fit the L2 cache.
-pub(super) const TURN_BYTES: usize = 256 << 10;
+/// The input that one turn aims for. With less, more sends carry the short end of a train. With more,
+/// five copies of it would not fit a shard's outbox.
+pub(super) const TURN_BYTES: usize = 384 << 10;
 
 /// A mapping that the kernel reads and writes too.
 pub(super) struct Pages {

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::frame::{Frame, Head};
+use super::frame::{Frame, HEAD_LEN, Head};
 use super::peers::PeerIndex;
 use super::retention::{HALF_WORN, Held, Position};
 use super::signal::Signal;
@@ -52,7 +52,8 @@ impl Source for Outlet<'_> {
 #[inline]
 fn push(cx: &mut Context, packet: &mut Writer<'_>, slot: Slot, frame: Frame<'_>, age: u32) {
     cx.counters.broadcast.forwarded_messages += u64::from(frame.head.count.get());
-    packet.push(frame.ticket(slot), frame.bytes, |copy| Head::of(copy).age = age.into());
+    packet
+        .push::<HEAD_LEN>(frame.ticket(slot), frame.bytes, |copy| Head::of(copy).age = age.into());
 }
 
 impl Broadcast {

@@ -88,13 +88,13 @@ impl Ticket {
 /// The part of a cut frame that must open the next packet.
 #[derive(Default)]
 pub struct Overhang {
-    frame: Vec<u8>,
-    rest: Option<(usize, Ticket)>,
+    rest: Vec<u8>,
+    ticket: Option<Ticket>,
 }
 
 impl Overhang {
     pub fn is_pending(&self) -> bool {
-        self.rest.is_some()
+        self.ticket.is_some()
     }
 }
 
@@ -116,8 +116,8 @@ impl<'a> Writer<'a> {
         tickets: &'a mut VecDeque<Ticket>,
     ) -> Self {
         let mut len = 0;
-        if let Some((sent, ticket)) = overhang.rest.take() {
-            let rest = &overhang.frame[sent..];
+        if let Some(ticket) = overhang.ticket.take() {
+            let rest = &overhang.rest;
             len = FRAME_HEADER_LEN + rest.len();
             room[..FRAME_HEADER_LEN].copy_from_slice(&header(protocol::CONTINUATION, rest.len()));
             room[FRAME_HEADER_LEN..len].copy_from_slice(rest);
@@ -153,21 +153,33 @@ impl<'a> Writer<'a> {
         self.len + FRAME_HEADER_LEN < self.room.len()
     }
 
-    /// Adds a copy of a gossip frame, which `amend` may change. There must be room.
+    /// Adds a copy of a gossip frame, whose first `N` bytes `amend` may change. There must be room.
     #[inline]
-    pub fn push(&mut self, ticket: Ticket, frame: &[u8], amend: impl FnOnce(&mut [u8])) {
+    pub fn push<const N: usize>(
+        &mut self,
+        ticket: Ticket,
+        frame: &[u8],
+        amend: impl FnOnce(&mut [u8]),
+    ) {
         let (head, room) = self.room[self.len..].split_at_mut(FRAME_HEADER_LEN);
         head.copy_from_slice(&header(protocol::GOSSIP, frame.len()));
         let written = frame.len().min(room.len());
-        if let Some(whole) = room.get_mut(..frame.len()) {
-            whole.copy_from_slice(frame);
-            amend(whole);
+        let (room, Overhang { rest, ticket: cut }) = (&mut room[..written], &mut *self.overhang);
+        if written < frame.len() {
+            *cut = Some(ticket);
+            rest.clear();
+        }
+        if written >= N {
+            room.copy_from_slice(&frame[..written]);
+            amend(room);
+            if written < frame.len() {
+                rest.extend_from_slice(&frame[written..]);
+            }
         } else {
-            self.overhang.frame.clear();
-            self.overhang.frame.extend_from_slice(frame);
-            amend(&mut self.overhang.frame);
-            room.copy_from_slice(&self.overhang.frame[..written]);
-            self.overhang.rest = Some((written, ticket));
+            rest.extend_from_slice(frame);
+            amend(rest);
+            room.copy_from_slice(&rest[..written]);
+            rest.drain(..written);
         }
         self.len += FRAME_HEADER_LEN + written;
         self.gossip_len += FRAME_HEADER_LEN + written;
