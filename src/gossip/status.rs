@@ -52,8 +52,9 @@ pub struct LinkStatus {
     pub bearer: Bearer,
     /// Whether the link is on TCP because UDP does not get through.
     pub udp_blocked: bool,
+    /// The version of the wire protocol that the two ends agreed on.
+    pub version: u8,
     /// What seals its packets.
-    #[serde(default = "sole_cipher")]
     pub cipher: Cipher,
     /// The id of the key that the link rests on.
     pub key: String,
@@ -81,9 +82,4 @@ pub struct LinkStatus {
     pub receive_rate: u64,
     /// Packets declared lost.
     pub lost_packets: u64,
-}
-
-/// During an upgrade, `bruit status` may ask a node that has no other and so names none.
-fn sole_cipher() -> Cipher {
-    Cipher::Gcm
 }

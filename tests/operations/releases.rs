@@ -89,7 +89,7 @@ impl Release {
 fn a_later_release_links_has_its_additions_skipped_and_can_be_rolled_back() {
     let (node, identity) = (Node::start(&["--lanes=1"]), Identity::generate());
     let drops = |why: &str| node.metric(&format!("bruit_link_drops_total{{reason=\"{why}\"}}"));
-    let mut newer = Release::join(node.address("listen"), &identity, 1..=2);
+    let mut newer = Release::join(node.address("listen"), &identity, 2..=3);
     newer.run_until("a link", |it| it.lane.is_ready() && node.links().len() == 1);
 
     newer.lane.send_raw_frame(MEMBERSHIP, &[&[PROBE, 1, 0, 0, 0][..], b"a new field"].concat());
@@ -101,7 +101,7 @@ fn a_later_release_links_has_its_additions_skipped_and_can_be_rolled_back() {
 
     newer.lane.drain(newer.now());
     newer.run_until("the goodbye", |_| node.links().is_empty());
-    let mut older = Release::join(node.address("listen"), &identity, 1..=1);
+    let mut older = Release::join(node.address("listen"), &identity, 2..=2);
     older.run_until("a link", |it| it.lane.is_ready() && node.links().len() == 1);
     older.converse_with(&node);
     assert_eq!(node.failures(), 0.0);
@@ -110,14 +110,14 @@ fn a_later_release_links_has_its_additions_skipped_and_can_be_rolled_back() {
 #[test]
 fn a_release_with_no_version_in_common_is_refused_with_both_named_at_both_ends() {
     let node = Node::start(&["--lanes=1"]);
-    let mut stranger = Release::join(node.address("listen"), &Identity::generate(), 2..=3);
+    let mut stranger = Release::join(node.address("listen"), &Identity::generate(), 3..=4);
     stranger.run_until("the refusal", |it| {
         !it.refusals.is_empty() && node.log().contains("link refused")
     });
     assert_eq!(
         stranger.refusals[0],
-        "the peer speaks versions 1 to 1, and this node speaks versions 2 to 3"
+        "the peer speaks versions 2 to 2, and this node speaks versions 3 to 4"
     );
-    node.wait_log("the peer speaks versions 2 to 3, and this node speaks versions 1 to 1");
+    node.wait_log("the peer speaks versions 3 to 4, and this node speaks versions 2 to 2");
     assert!(node.links().is_empty());
 }

@@ -16,8 +16,8 @@ use super::received::{Ack, MAX_ACK_DELAY, Received};
 use super::recovery::{Recovery, Sent};
 use super::route::Sink;
 use super::size::{BlackHole, PacketSize};
+use crate::gossip::Role;
 use crate::gossip::context::Context;
-use crate::gossip::{Cipher, Role};
 use crate::time::Tick;
 
 /// Supplies a link with gossip frames, only as fast as it can send them.
@@ -98,8 +98,8 @@ impl Channel {
     ) -> Self {
         Self {
             to_peer: Prefix::new(lane, kind::SEALED, session.token),
-            sealing: KeyChain::new(session.cipher, session.sending),
-            opening: KeyChain::new(session.cipher, session.receiving),
+            sealing: KeyChain::new(session.terms.cipher(), session.sending),
+            opening: KeyChain::new(session.terms.cipher(), session.receiving),
             next_number: 0,
             received: Received::new(),
             splicer: Splicer::default(),
@@ -124,10 +124,6 @@ impl Channel {
         let rtt = rtt.min(self.recovery.rtt.smoothed());
         self.recovery = Recovery::new(rtt);
         self.congestion.set_pace(rtt);
-    }
-
-    pub fn cipher(&self) -> Cipher {
-        self.sealing.cipher
     }
 
     /// The keys for path probes: sending, then receiving.

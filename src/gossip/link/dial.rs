@@ -157,7 +157,7 @@ impl Links {
             Route::Udp(..) => dial.udp?,
             Route::Tcp(key) => (dial.tcp == Some(key)).then_some(from)?,
         };
-        let session = dial.initiator.finish(packet)?;
+        let session = dial.initiator.finish(&self.hello, packet)?;
         let (address, udp, rtt) = (dial.address, dial.udp, cx.now - dial.sent_at);
         let (credential, expected) = (dial.initiator.credential.clone(), dial.expected);
         if let Route::Tcp(_) = route {

@@ -8,10 +8,10 @@ use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::curve::Resolver;
-use super::hello::Hello;
+use super::hello::{Hello, Terms};
 use super::packet::{BASE_SIZE, Prefix, is_signed, kind, sign};
 use crate::gossip::wire::{Put, Reader};
-use crate::gossip::{Cipher, ClusterKey, Identity, KeyId, NodeId, Role};
+use crate::gossip::{ClusterKey, Identity, KeyId, NodeId, Role};
 
 const PATTERN: &str = "Noise_IXpsk0_25519_AESGCM_SHA256";
 
@@ -57,20 +57,19 @@ pub struct Session {
     pub hello: Hello,
     /// Names the link at the peer. Zero when the peer refused it.
     pub token: u32,
-    pub cipher: Cipher,
+    pub terms: Terms,
     pub sending: [u8; 32],
     pub receiving: [u8; 32],
 }
 
 impl Session {
-    /// `wanted` is the cipher that this end asked for. Every node speaks AES-GCM.
-    fn new(noise: &mut HandshakeState, wanted: Cipher, hello: Hello, token: u32) -> Option<Self> {
+    fn new(noise: &mut HandshakeState, ours: &Hello, hello: Hello, token: u32) -> Option<Self> {
         let peer = NodeId::of_public_key(noise.get_remote_static()?);
         let (first, second) = noise.dangerously_get_raw_split();
         let (sending, receiving) =
             if noise.is_initiator() { (first, second) } else { (second, first) };
-        let cipher = if hello.cipher == wanted { wanted } else { Cipher::Gcm };
-        Some(Self { peer, hello, token, cipher, sending, receiving })
+        let terms = ours.agree(&hello);
+        Some(Self { peer, hello, token, terms, sending, receiving })
     }
 }
 
@@ -101,7 +100,6 @@ struct InitiationHeader {
 /// The dialler's side.
 pub struct Initiator {
     pub credential: Credential,
-    cipher: Cipher,
     noise: HandshakeState,
     header: InitiationHeader,
     message: Vec<u8>,
@@ -125,7 +123,7 @@ impl Initiator {
             cookie: Cookie::default(),
             message_len: (message.len() as u16).into(),
         };
-        Some(Self { credential, cipher: hello.cipher, noise, header, message })
+        Some(Self { credential, noise, header, message })
     }
 
     /// The initiation. It is padded so that no answer is ever larger.
@@ -141,13 +139,13 @@ impl Initiator {
     }
 
     /// Reads a response. A forged one changes nothing, and costs no curve maths.
-    pub fn finish(&mut self, packet: &[u8]) -> Option<Session> {
+    pub fn finish(&mut self, ours: &Hello, packet: &[u8]) -> Option<Session> {
         let signed =
             packet.get(size_of::<Prefix>()..).filter(|_| is_signed(&self.credential.mac, packet));
         let payload = read(&mut self.noise, Reader(signed?).bytes()?)?;
         let mut reader = Reader(&payload);
         let (token, hello) = (reader.u32()?, Hello::read(&mut reader)?);
-        Session::new(&mut self.noise, self.cipher, hello, token)
+        Session::new(&mut self.noise, ours, hello, token)
     }
 }
 
@@ -206,8 +204,7 @@ impl<'a> Initiation<'a> {
         hello.write(&mut payload);
         let mut packet = self.reply(kind::RESPONSE);
         packet.put_bytes(&write(&mut noise, &payload)?);
-        let session =
-            Session::new(&mut noise, hello.cipher, theirs, self.header.prefix.token.get())?;
+        let session = Session::new(&mut noise, hello, theirs, self.header.prefix.token.get())?;
         Some((session, sign(&credential.mac, packet, 0)))
     }
 }

@@ -8,7 +8,38 @@ use crate::gossip::wire::{Put, Reader};
 use crate::gossip::{Cipher, Role};
 
 /// The versions of the link protocol that this release speaks. A link uses the highest in common.
-pub const VERSIONS: RangeInclusive<u8> = 1..=1;
+pub const VERSIONS: RangeInclusive<u8> = 2..=2;
+
+/// Optional parts of the protocol, a bit each. A link uses those that both hellos name, so bits
+/// that this release does not know drop out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Capabilities(u64);
+
+impl Capabilities {
+    /// Packets are sealed with AEGIS-128X2. Without it, with AES-128-GCM.
+    pub const AEGIS: Self = Self(1);
+
+    pub fn with(self, other: Self, is_offered: bool) -> Self {
+        if is_offered { Self(self.0 | other.0) } else { self }
+    }
+
+    pub fn has(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+}
+
+/// What a link runs on, which both ends work out from the two hellos.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    pub version: u8,
+    pub capabilities: Capabilities,
+}
+
+impl Terms {
+    pub fn cipher(self) -> Cipher {
+        if self.capabilities.has(Capabilities::AEGIS) { Cipher::Aegis } else { Cipher::Gcm }
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hello {
@@ -22,7 +53,7 @@ pub struct Hello {
     pub cluster: String,
     pub client_address: Option<String>,
     pub filter: Filter,
-    pub cipher: Cipher,
+    pub capabilities: Capabilities,
 }
 
 impl Hello {
@@ -34,13 +65,14 @@ impl Hello {
         out.put_bytes(self.cluster.as_bytes());
         out.put_bytes(self.client_address.as_deref().unwrap_or_default().as_bytes());
         out.put_bytes(&self.filter.patterns().join(&b' '));
-        out.put(&[u8::from(self.cipher == Cipher::Aegis)]);
+        out.put_varint(self.capabilities.0);
     }
 
-    /// Later versions may add fields at the end, and never change these.
+    /// No version changes these fields, so that any two releases can name their difference.
+    /// Extensions follow them, each a kind and its bytes.
     pub fn read(reader: &mut Reader<'_>) -> Option<Self> {
         let [oldest, newest, lanes] = reader.array()?;
-        Some(Self {
+        let hello = Self {
             versions: oldest..=newest,
             lanes,
             incarnation: reader.u64()?,
@@ -52,8 +84,20 @@ impl Hello {
                 let patterns = reader.bytes()?.split(|byte| *byte == b' ');
                 Filter::new(patterns.filter(|pattern| !pattern.is_empty()).map(<[u8]>::to_vec))
             },
-            cipher: if reader.u8() == Some(1) { Cipher::Aegis } else { Cipher::Gcm },
-        })
+            capabilities: Capabilities(reader.varint()?),
+        };
+        while !reader.is_empty() {
+            let (_kind, _body) = (reader.varint()?, reader.bytes()?);
+        }
+        Some(hello)
+    }
+
+    /// The terms of a link with that peer. They mean nothing if there is a mismatch.
+    pub fn agree(&self, peer: &Self) -> Terms {
+        Terms {
+            version: *self.versions.end().min(peer.versions.end()),
+            capabilities: Capabilities(self.capabilities.0 & peer.capabilities.0),
+        }
     }
 
     /// Why this node and that peer cannot link. Both ends come to the same verdict.
@@ -99,28 +143,33 @@ mod tests {
             cluster: "default".to_owned(),
             client_address: Some("relay.example:4222".to_owned()),
             filter: Filter::new([b"b.>".to_vec(), b"a".to_vec()]),
-            cipher: Cipher::Aegis,
+            capabilities: Capabilities::AEGIS,
         }
     }
 
     #[test]
     fn a_later_release_links_if_a_version_is_shared_and_is_otherwise_refused_by_name() {
         let mut bytes = Vec::new();
-        speaking(1..=2).write(&mut bytes);
-        bytes.extend(b"later fields");
+        let sent = Hello { capabilities: Capabilities(1 << 40 | 1), ..speaking(2..=3) };
+        sent.write(&mut bytes);
+        bytes.put_varint(900);
+        bytes.put_bytes(b"a later extension");
         let later = Hello::read(&mut Reader(&bytes)).unwrap();
-        assert_eq!(later, speaking(1..=2));
-        assert_eq!(speaking(1..=1).mismatch(&later, Role::Member), None);
+        assert_eq!(later, sent);
+        let this = speaking(VERSIONS);
+        assert_eq!(this.mismatch(&later, Role::Member), None);
+        let terms = Terms { version: 2, capabilities: Capabilities::AEGIS };
+        assert_eq!([this.agree(&later), later.agree(&this)], [terms; 2]);
         assert_eq!(
-            speaking(1..=1).mismatch(&speaking(2..=3), Role::Member).unwrap(),
-            "the peer speaks versions 2 to 3, and this node speaks versions 1 to 1"
+            this.mismatch(&speaking(3..=4), Role::Member).unwrap(),
+            "the peer speaks versions 3 to 4, and this node speaks versions 2 to 2"
         );
     }
 
     #[test]
     fn a_name_that_could_break_a_line_is_unreadable() {
         let mut bytes = Vec::new();
-        Hello { cluster: "a\r\nb".to_owned(), ..speaking(1..=1) }.write(&mut bytes);
+        Hello { cluster: "a\r\nb".to_owned(), ..speaking(VERSIONS) }.write(&mut bytes);
         assert_eq!(Hello::read(&mut Reader(&bytes)), None);
     }
 }

@@ -39,8 +39,8 @@ pub(crate) use self::control::MAX_CONTROL;
 use self::dial::Dial;
 pub(crate) use self::dial::Failure;
 use self::handshake::{Credential, Session};
-use self::hello::Hello;
 pub(crate) use self::hello::VERSIONS;
+use self::hello::{Capabilities, Hello};
 pub(crate) use self::open::Link;
 use self::path::Path;
 pub(crate) use self::route::Route;
@@ -49,7 +49,7 @@ pub use self::route::Sockets;
 use self::size::PacketSize;
 use super::context::Context;
 use super::filter::Filter;
-use super::{Ban, Bearer, ClusterKey, Keys, NodeId, Profile, Role, StreamCommand};
+use super::{Ban, Bearer, Cipher, ClusterKey, Keys, NodeId, Profile, Role, StreamCommand};
 use crate::io::Outbox;
 use crate::time::Tick;
 
@@ -137,7 +137,8 @@ impl Links {
             cluster: config.cluster.clone(),
             client_address: profile.client_address.clone().filter(is_fit),
             filter: Filter::new(config.import.iter().map(|pattern| pattern.clone().into_bytes())),
-            cipher: config.cipher,
+            capabilities: Capabilities::default()
+                .with(Capabilities::AEGIS, config.cipher == Cipher::Aegis),
         };
         let mut links = Self {
             lane,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::channel::{Channel, Traffic};
 use super::handshake::{Credential, Session};
-use super::hello::Hello;
+use super::hello::{Hello, Terms};
 use super::packet::MAX_SIZE;
 use super::path::Path;
 use crate::gossip::{Bearer, KeyId, LinkStatus, Peer};
@@ -22,6 +22,7 @@ pub struct Link {
     /// The address at which the handshake met the peer.
     pub seen_at: SocketAddr,
     pub hello: Hello,
+    pub terms: Terms,
     pub key: KeyId,
     pub opened_at: Tick,
     /// The window that this node offers while nothing holds it up.
@@ -64,6 +65,7 @@ impl Link {
             peer,
             seen_at,
             hello,
+            terms: session.terms,
             key: credential.key,
             opened_at: now,
             sampled: (now, Traffic::default()),
@@ -111,7 +113,8 @@ impl Link {
             health: health.health.into(),
             asymmetric: health.asymmetry.is_some(),
             bearer,
-            cipher: self.channel.cipher(),
+            version: self.terms.version,
+            cipher: self.terms.cipher(),
             udp_blocked: self.path.is_udp_blocked(),
             key: self.key.to_string(),
             up_seconds: (now - self.opened_at).as_secs_f64(),

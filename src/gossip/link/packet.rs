@@ -80,7 +80,7 @@ impl Header {
 /// The keys of one direction of a link. The packet number says which applies, so rekeying needs no
 /// signal, and the key before stays at hand for late packets.
 pub struct KeyChain {
-    pub cipher: Cipher,
+    cipher: Cipher,
     secret: [u8; 32],
     current: (u64, Key),
     adjacent: Option<Box<(u64, Key)>>,
