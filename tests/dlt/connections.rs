@@ -112,6 +112,19 @@ fn naming_an_upstreams_node_id_neither_displaces_it_nor_earns_its_trust() {
 }
 
 #[test]
+fn an_upstream_that_also_dials_the_relay_still_pushes_where_it_is_believed() {
+    let (mut world, mut forge, _) = synced(Config::default(), 10);
+    world.dial_back(0);
+    for _ in 0..20 {
+        world.produce(0, &forge.quick_block(&[]));
+        assert_eq!(world.head(), forge.head);
+        world.wait(3);
+    }
+    assert!(world.remotes[0].return_connection.is_some());
+    world.assert_blameless();
+}
+
+#[test]
 fn a_malformed_payload_closes_and_an_oversized_header_also_blocks_the_address() {
     let mut world = World::new(Vec::new());
     let peer = world.accept(empty());

@@ -31,6 +31,7 @@ pub struct Link {
     pub exchange: bool,
     pub their: Position,
     pub their_status: u8,
+    their_id: PublicKey,
     claim: u32,
     idle_ranges: u32,
     is_asking: bool,
@@ -50,6 +51,8 @@ pub struct Strict {
     /// It says 0 for its earliest block, as a node that began without a snapshot does.
     pub hides_earliest: bool,
     pub link: Link,
+    /// A second connection, which it made because the relay is among its own seeds.
+    pub dialled: Option<Link>,
     /// Every strike and ban that it has given, whether or not later reset.
     pub offences: Vec<String>,
     /// Type and payload of every frame but ranges.
@@ -109,9 +112,29 @@ impl Strict {
 
     /// Takes a block from elsewhere, and pushes it if it becomes the head.
     pub fn produce(&mut self, bytes: &[u8]) {
-        if self.learn(bytes) && self.link.is_active && self.link.exchange && !self.link.is_asking {
-            self.push(bytes);
+        if self.learn(bytes) {
+            self.broadcast(|node| node.push(bytes));
         }
+    }
+
+    /// Sends once to each node id, and prefers the connection that it dialled.
+    fn broadcast(&mut self, send: impl Fn(&mut Self)) {
+        let is_open = |link: &Link| link.is_active && link.exchange && !link.is_asking;
+        let reached = self.dialled.as_ref().filter(|link| is_open(link)).map(|link| link.their_id);
+        if reached.is_some() {
+            self.on_dialled(&send);
+        }
+        if is_open(&self.link) && reached != Some(self.link.their_id) {
+            send(self);
+        }
+    }
+
+    /// Acts with the connection that it dialled in place of the other.
+    pub fn on_dialled<T>(&mut self, act: impl FnOnce(&mut Self) -> T) -> T {
+        let other = std::mem::replace(&mut self.link, self.dialled.take().unwrap_or_default());
+        let result = act(self);
+        self.dialled = Some(std::mem::replace(&mut self.link, other));
+        result
     }
 
     pub fn push(&mut self, bytes: &[u8]) {
@@ -165,7 +188,7 @@ impl Strict {
                     || self.knows(theirs.head)
                     || self.main.first().is_some_and(|first| first.previous == theirs.head)
                     || self.knows(theirs.lib);
-                self.link.exchange = is_aligned;
+                (self.link.exchange, self.link.their_id) = (is_aligned, hello.node_id);
                 self.link.is_active |= is_aligned || self.is_syncing || hello.node_status == SYNC;
                 let Status { position, node_status, .. } = self.status();
                 self.send(&Message::HelloReply(HelloReply {

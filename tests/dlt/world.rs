@@ -28,6 +28,8 @@ pub struct Remote {
     pub node: Strict,
     pub address: SocketAddr,
     pub connection: Option<PeerId>,
+    /// The connection that it made in return.
+    pub return_connection: Option<PeerId>,
     /// Whether a dial succeeds. `None` lets it hang.
     pub answers: Option<bool>,
     /// Whether it has stopped reading.
@@ -79,6 +81,7 @@ impl World {
             node,
             address,
             connection,
+            return_connection: None,
             answers: Some(true),
             is_stalled: false,
             dials,
@@ -101,6 +104,15 @@ impl World {
         let remote = &mut self.remotes[index];
         remote.connection = self.relay.handle_accepted(self.now, remote.address);
         remote.node.connect();
+        self.run();
+    }
+
+    /// Has an upstream dial the relay too.
+    pub fn dial_back(&mut self, index: usize) {
+        let remote = &mut self.remotes[index];
+        let from = SocketAddr::new(remote.address.ip(), 50_000);
+        remote.return_connection = self.relay.handle_accepted(self.now, from);
+        remote.node.on_dialled(Strict::connect);
         self.run();
     }
 
@@ -131,18 +143,25 @@ impl World {
             self.obey(command);
         }
         for remote in &mut self.remotes {
-            let Some(peer) = remote.connection else { continue };
             remote.node.unix = self.now.unix;
-            let output = std::mem::take(&mut remote.node.link.output);
-            output
-                .chunks(self.read_size)
-                .for_each(|read| self.relay.handle_bytes(self.now, peer, read));
-            let mut input = Vec::new();
-            if !remote.is_stalled && self.relay.has_output(peer) {
-                self.relay.poll_transmit(self.now, peer, &mut input);
-                remote.node.receive(&input);
+            let mut exchange = |node: &mut Strict, peer| {
+                let output = std::mem::take(&mut node.link.output);
+                output
+                    .chunks(self.read_size)
+                    .for_each(|read| self.relay.handle_bytes(self.now, peer, read));
+                let mut input = Vec::new();
+                if !remote.is_stalled && self.relay.has_output(peer) {
+                    self.relay.poll_transmit(self.now, peer, &mut input);
+                    node.receive(&input);
+                }
+                has_moved |= !output.is_empty() || !input.is_empty();
+            };
+            if let Some(peer) = remote.connection {
+                exchange(&mut remote.node, peer);
             }
-            has_moved |= !output.is_empty() || !input.is_empty();
+            if let Some(peer) = remote.return_connection {
+                remote.node.on_dialled(|node| exchange(node, peer));
+            }
         }
         self.relay.poll_backbone(|messages| {
             self.published
@@ -171,6 +190,11 @@ impl World {
                 for remote in self.remotes.iter_mut().filter(|it| it.connection == Some(peer)) {
                     remote.connection = None;
                     remote.node.receive(&farewell);
+                }
+                for remote in &mut self.remotes {
+                    if remote.return_connection.take_if(|it| *it == peer).is_some() {
+                        remote.node.dialled = None;
+                    }
                 }
             }
         }

@@ -54,17 +54,7 @@ impl Relay {
     pub fn handle_closed(&mut self, now: Now, peer: PeerId, reason: &str) {
         self.now = now;
         let Some(at) = self.find(peer) else { return };
-        let was_turned_away = self.peers[at].phase != Phase::Closed && !self.peers[at].is_greeted;
         self.forget(at, reason);
-        // A node keeps one connection for each node id. If an upstream has dialled us first, that
-        // connection, which proves nothing, must make way for ours.
-        if let Some(twin) = self.twin_of(at).filter(|_| was_turned_away)
-            && self.peers[at].origin == Origin::Upstream
-            && self.peers[at].address.is_some_and(|it| is_at(&self.peers[twin], it.ip()))
-        {
-            self.close(twin, "it is an upstream, which we must dial ourselves");
-            self.contact(at).into_iter().for_each(|contact| contact.retry_at = now.tick);
-        }
         self.settle();
     }
 

@@ -10,7 +10,9 @@ const PROTOCOL_VERSION: u16 = 1;
 impl Relay {
     pub(super) fn send_hello(&mut self, at: usize) {
         let Status { fork_status, position, node_status } = self.own_status();
-        let (version, node_id) = (PROTOCOL_VERSION, self.node_id);
+        let is_upstream = self.peers[at].origin == Origin::Upstream;
+        let node_id = if is_upstream { self.id_for_upstreams } else { self.node_id };
+        let version = PROTOCOL_VERSION;
         let hello =
             Hello { version, position, fork_status, node_status, node_id, ..Hello::default() };
         self.send(at, &Message::Hello(hello));
@@ -60,7 +62,6 @@ impl Relay {
 
     pub(super) fn on_hello_reply(&mut self, at: usize, reply: &HelloReply) {
         let peer = &mut self.peers[at];
-        peer.is_greeted = true;
         // A peer that is behind cannot know our head, so its "no" does not overrule our "yes".
         peer.exchange |= reply.exchange_enabled || reply.fork_alignment;
         peer.view.widen(reply.span);
@@ -114,7 +115,7 @@ impl Relay {
             self.peers[first].origin == Origin::Upstream && self.peers[second].target.is_none()
         };
         let loser = match self.twin_of(at) {
-            _ if self.peers[at].node_id == self.node_id => at,
+            _ if [self.node_id, self.id_for_upstreams].contains(&self.peers[at].node_id) => at,
             Some(twin) if is_pair(at, twin) || is_pair(twin, at) => return true,
             Some(twin)
                 if self.peers[at].origin == Origin::Upstream

@@ -73,6 +73,9 @@ pub struct Relay {
     now: Now,
     rng: ChaCha8Rng,
     node_id: PublicKey,
+    /// What we are called on connections to upstreams. A node pushes once to each node id, and one
+    /// that also dials us would pick that connection, on which it cannot be told from a stranger.
+    id_for_upstreams: PublicKey,
 
     /// Handlers refer to peers by position, so closed ones stay until the call ends.
     peers: Vec<Peer>,
@@ -115,14 +118,19 @@ impl Relay {
     /// A relay that goes on from where `chain` stands.
     pub fn new(config: &Config, chain: Box<dyn Chain>, now: Now, seed: u64) -> io::Result<Self> {
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
-        let secret =
-            secp256k1::SecretKey::from_secret_bytes(rng.random()).map_err(io::Error::other)?;
+        let mut random_id = || {
+            let secret = secp256k1::SecretKey::from_secret_bytes(rng.random());
+            let public = secp256k1::PublicKey::from_secret_key(&secret.map_err(io::Error::other)?);
+            io::Result::Ok(PublicKey(public.serialize()))
+        };
+        let (node_id, id_for_upstreams) = (random_id()?, random_id()?);
         let mut relay = Self {
             config: config.clone(),
             chain,
             now,
             rng,
-            node_id: PublicKey(secp256k1::PublicKey::from_secret_key(&secret).serialize()),
+            node_id,
+            id_for_upstreams,
             peers: vec![Peer::new(PeerId(0), Origin::Backbone, now.tick)],
             last_peer_id: 0,
             book: Book::new(config, now.tick),

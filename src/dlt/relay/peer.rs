@@ -86,8 +86,6 @@ pub(super) struct Peer {
     pub phase: Phase,
     /// When the phase began.
     pub since: Tick,
-    /// Whether it has answered our hello.
-    pub is_greeted: bool,
     pub exchange: bool,
     pub is_forward: bool,
     pub strikes: u32,
@@ -124,7 +122,6 @@ impl Peer {
             node_id: PublicKey::default(),
             phase: Phase::Connecting,
             since: now,
-            is_greeted: false,
             exchange: false,
             is_forward: false,
             strikes: 0,
