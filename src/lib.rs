@@ -43,5 +43,5 @@ pub mod shard;
 pub mod sim;
 pub mod time;
 
-pub use gossip::{Ban, DownReason, Gap, Message, NodeId, Peer};
+pub use gossip::{Ban, DownReason, Gap, Message, NodeId, Peer, Position, Subjects};
 pub use node::{Builder, Config, Error, Event, Node, PublishError, Publisher, Subscription};

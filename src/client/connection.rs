@@ -9,6 +9,7 @@ use serde::Deserialize;
 use super::access::{Account, Credential};
 use super::counters::Closes;
 use super::outlet::Outlet;
+use crate::gossip::Producer;
 use crate::io::StreamId;
 use crate::time::Tick;
 
@@ -47,8 +48,8 @@ pub(super) enum Wait {
 pub(super) struct Connection {
     pub outlet: Outlet,
     pub address: SocketAddr,
-    /// The lane of all that it publishes, which keeps its messages in order.
-    pub lane: u8,
+    /// Its place on a lane, which keeps its messages in order.
+    pub producer: Producer,
     pub is_verbose: bool,
     pub wants_echo: bool,
     pub has_headers: bool,
@@ -78,11 +79,11 @@ pub(super) struct Connection {
 
 impl Connection {
     /// Until `CONNECT`, the options are those that nats-server assumes.
-    pub fn new(now: Tick, stream: StreamId, address: SocketAddr, lane: u8) -> Self {
+    pub fn new(now: Tick, stream: StreamId, address: SocketAddr, producer: Producer) -> Self {
         Self {
             outlet: Outlet::new(stream),
             address,
-            lane,
+            producer,
             is_verbose: true,
             wants_echo: true,
             has_headers: false,

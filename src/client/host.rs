@@ -1,7 +1,7 @@
 //! What the server needs from whoever drives it.
 
 use crate::dedup::Key;
-use crate::gossip::{Message, PublishError};
+use crate::gossip::{Message, Producer, PublishError};
 use crate::io::StreamId;
 
 /// The connections of a [`Server`](super::Server).
@@ -30,8 +30,11 @@ pub trait Host {
     /// the key has been seen before.
     fn publish(
         &mut self,
-        lane: u8,
+        producer: &mut Producer,
         message: &Message<'_>,
         key: Option<Key>,
     ) -> Result<bool, PublishError>;
+    /// Whether a neighbour holds all that this copy of a producer had published.
+    #[expect(dead_code)]
+    fn is_accepted(&mut self, producer: &Producer) -> bool;
 }

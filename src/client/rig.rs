@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::parser::{Command, Line, Words, parse, parse_usual, verb};
 use super::{About, Access, Bystanders, Config, Host, Server, Wires, text};
 use crate::dedup::Key;
-use crate::gossip::{Message, PublishError};
+use crate::gossip::{Message, Producer, PublishError};
 use crate::io::StreamId;
 use crate::time::Tick;
 
@@ -63,12 +63,16 @@ impl Host for Memory {
 
     fn publish(
         &mut self,
-        _: u8,
+        _: &mut Producer,
         message: &Message<'_>,
         key: Option<Key>,
     ) -> Result<bool, PublishError> {
         self.room = self.room.checked_sub(1).ok_or(PublishError::Busy)?;
         Ok(key.is_none() || self.keys.insert((message.subject.into(), message.key.into())))
+    }
+
+    fn is_accepted(&mut self, _: &Producer) -> bool {
+        true
     }
 }
 
@@ -94,7 +98,7 @@ impl Rig {
             &mut self.host,
             stream,
             ([127, 0, 0, 1], 1).into(),
-            0,
+            Producer::default(),
         );
         stream
     }

@@ -5,7 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 
 use super::identity::NodeId;
-use super::message::Messages;
+use super::message::{Message, Messages};
+use super::summary::Subjects;
 use crate::settings::choice;
 
 /// Messages from one publisher, or word that some will never come.
@@ -13,8 +14,17 @@ use crate::settings::choice;
 pub enum Delivery<'a> {
     /// The next messages of a stream.
     Run(Run<'a>),
-    /// Messages that no neighbour could supply.
-    Gap(Gap),
+    /// Messages of which no copy is left.
+    Gap(&'a Gap),
+}
+
+/// A message's place in its stream, which is the same at every node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Position {
+    /// What one node publishes on one lane in one life has a random id.
+    pub stream: u64,
+    /// The messages before it in that stream.
+    pub number: u64,
 }
 
 /// Consecutive messages from one publisher, still in their records.
@@ -24,6 +34,8 @@ pub struct Run<'a> {
     pub origin: NodeId,
     /// How many links they crossed.
     pub hops: u8,
+    /// Where the records begin. `None` for what was published on this node.
+    pub position: Option<Position>,
     /// The records. The first always names its subject.
     pub records: &'a [u8],
 }
@@ -32,7 +44,17 @@ impl<'a> Run<'a> {
     /// The messages, borrowed in place.
     #[inline]
     pub fn messages(&self) -> Messages<'a> {
-        Messages::new(self.records, 0)
+        Messages::new(self.records, self.position.map_or(0, |first| first.number))
+    }
+
+    /// The messages, each with its position.
+    #[inline]
+    pub fn positioned(&self) -> impl Iterator<Item = (Option<Position>, Message<'a>)> + use<'a> {
+        let (mut messages, first) = (self.messages(), self.position);
+        std::iter::from_fn(move || {
+            let message = messages.next()?;
+            Some((first.map(|first| Position { number: messages.number(), ..first }), message))
+        })
     }
 }
 
@@ -43,6 +65,15 @@ pub struct Gap {
     pub origin: Option<NodeId>,
     /// How many they were, where that can be known.
     pub missed: Option<u64>,
+    /// Patterns that cover their subjects.
+    pub subjects: Subjects,
+}
+
+impl Gap {
+    /// Any number of messages may be missing, on any subject.
+    pub(crate) fn unknown(origin: Option<NodeId>) -> Self {
+        Self { origin, missed: None, subjects: Subjects::all() }
+    }
 }
 
 /// Why a message was not accepted.

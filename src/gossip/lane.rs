@@ -9,8 +9,8 @@ use super::link::frame::{frames, protocol};
 use super::link::{LinkId, Links, Route};
 use super::membership::{Change, Membership, Net};
 use super::{
-    Ban, Batch, Delivery, DownReason, Event, Gap, Keys, LaneCounters, LaneStatus, Message, Profile,
-    PublishError, Sockets, StreamCommand, StreamKey,
+    Ban, Batch, Delivery, DownReason, Event, Gap, Keys, LaneCounters, LaneStatus, Message,
+    Producer, Profile, PublishError, Sockets, StreamCommand, StreamKey,
 };
 use crate::io::{Outbox, SocketId};
 use crate::time::Tick;
@@ -84,9 +84,7 @@ impl Lane {
                     .into_iter()
                     .for_each(|link| self.broadcast.add_peer(id, link)),
                 Change::Down(id) => self.broadcast.remove_peer(&mut self.cx, id),
-                Change::Outage => {
-                    self.broadcast.report_unknown_gap(Gap { origin: None, missed: None })
-                }
+                Change::Outage => self.broadcast.report_unknown_gap(Gap::unknown(None)),
             }
         }
     }
@@ -107,7 +105,7 @@ impl Lane {
             && now - self.tick_at > self.cx.config.retention_time.max(Duration::from_secs(10))
         {
             if now - self.tick_at >= self.cx.config.forget_after() / 2 {
-                self.broadcast.report_unknown_gap(Gap { origin: None, missed: None });
+                self.broadcast.report_unknown_gap(Gap::unknown(None));
             }
             self.tick_at = now;
             self.with_membership(|membership, net| {
@@ -256,8 +254,21 @@ impl Lane {
 
     /// Publishes a message. The lane does not deliver it to its own node.
     #[inline]
-    pub fn publish(&mut self, now: Tick, message: &Message<'_>) -> Result<(), PublishError> {
-        self.publish_as(now, 0, message)
+    pub fn publish(
+        &mut self,
+        now: Tick,
+        producer: &mut Producer,
+        message: &Message<'_>,
+    ) -> Result<(), PublishError> {
+        self.publish_as(now, 0, message)?;
+        producer.published = self.cx.counters.broadcast.published_messages;
+        Ok(())
+    }
+
+    /// Whether all that `producer` has published is accepted.
+    #[inline]
+    pub fn is_accepted(&mut self, producer: &Producer) -> bool {
+        producer.published <= self.cx.counters.broadcast.published_messages
     }
 
     /// Publishes as one of many made-up origins, for the load generator. Origin zero is this node.

@@ -15,6 +15,8 @@ const HAS_HEADERS: u8 = 1 << 3;
 const LONG_PAYLOAD: u8 = 1 << 4;
 /// Stands alone, before a count of messages that a filter or a hook left out.
 const OMITTED: u8 = 1 << 5;
+/// Each of these bits names a field of a later release, which is passed on unread.
+const LATER_FIELDS: u8 = !(OMITTED - 1);
 
 /// What a publisher sends and a subscriber gets. An empty field is an absent one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -94,11 +96,42 @@ impl<'a> Message<'a> {
     }
 }
 
-/// Appends a record that stands for `count` messages which were left out on purpose. It is no
-/// longer than any other record, so leaving messages out never makes a frame grow.
-pub(crate) fn write_omitted(count: u16, out: &mut Vec<u8>) {
-    out.push(OMITTED);
-    out.extend_from_slice(&count.to_le_bytes());
+/// Copies some of a run's records, and keeps each message's number and any fields of a later release.
+pub(crate) struct Selection<'a> {
+    /// The number that the next record of the copy would have.
+    next_number: u64,
+    subject: Option<&'a [u8]>,
+}
+
+impl<'a> Selection<'a> {
+    pub fn new(next_number: u64) -> Self {
+        Self { next_number, subject: None }
+    }
+
+    pub fn next_number(&self) -> u64 {
+        self.next_number
+    }
+
+    /// Appends the message that `from` has just read. What stands for those before it is no longer
+    /// than any record, so leaving messages out never makes a frame grow.
+    pub fn keep(&mut self, from: &Messages<'a>, out: &mut Vec<u8>) {
+        if from.number() > self.next_number {
+            out.push(OMITTED);
+            out.extend_from_slice(&((from.number() - self.next_number) as u16).to_le_bytes());
+        }
+        self.next_number = from.next_number;
+        let (flags, fields) = from.last;
+        if self.subject.replace(from.subject) == Some(from.subject)
+            && flags != OMITTED | HAS_SUBJECT
+        {
+            out.push(flags & !HAS_SUBJECT);
+        } else {
+            out.push(flags | HAS_SUBJECT);
+            out.extend_from_slice(&(from.subject.len() as u16).to_le_bytes());
+            out.extend_from_slice(from.subject);
+        }
+        out.extend_from_slice(&fields[..fields.len() - from.rest.len()]);
+    }
 }
 
 /// The subject of a record of which only the start is at hand.
@@ -115,19 +148,21 @@ pub struct Messages<'a> {
     rest: &'a [u8],
     subject: &'a [u8],
     next_number: u64,
+    /// The flags of the last record, and all that follows its subject.
+    last: (u8, &'a [u8]),
 }
 
 impl<'a> Messages<'a> {
     /// Reads `records`, whose first message is number `first_number` of its stream.
     #[inline]
     pub(crate) fn new(records: &'a [u8], first_number: u64) -> Self {
-        Self { rest: records, subject: &[], next_number: first_number }
+        Self { rest: records, subject: &[], next_number: first_number, last: (0, &[]) }
     }
 
-    /// One more than the number of the message that was read last.
+    /// The number of the message that was read last.
     #[inline]
-    pub(crate) fn next_number(&self) -> u64 {
-        self.next_number
+    pub(crate) fn number(&self) -> u64 {
+        self.next_number.wrapping_sub(1)
     }
 
     #[inline]
@@ -155,12 +190,10 @@ impl<'a> Messages<'a> {
             self.next_number = self.next_number.wrapping_add(count.into());
             [flags] = self.take()?;
         }
-        if flags >= OMITTED {
-            return None;
-        }
         if flags & HAS_SUBJECT != 0 {
             self.subject = self.field(false)?;
         }
+        self.last = (flags, self.rest);
         let mut message = Message { subject: self.subject, ..Message::default() };
         if flags & HAS_REPLY != 0 {
             message.reply = self.field(false)?;
@@ -170,6 +203,10 @@ impl<'a> Messages<'a> {
         }
         if flags & HAS_HEADERS != 0 {
             message.headers = self.field(true)?;
+        }
+        if flags & LATER_FIELDS != 0 {
+            (0..(flags & LATER_FIELDS).count_ones())
+                .try_for_each(|_| self.field(false).map(drop))?;
         }
         message.payload = self.field(flags & LONG_PAYLOAD != 0)?;
         self.next_number = self.next_number.wrapping_add(1);

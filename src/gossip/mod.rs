@@ -16,16 +16,17 @@ pub mod message;
 mod profile;
 mod status;
 pub mod subject;
+mod summary;
 mod wire;
 #[doc(hidden)]
 pub mod workloads;
 
-pub use broadcast::{Batch, Screen};
+pub use broadcast::{Batch, Producer, Screen};
 pub use config::{BearerPolicy, Cipher, Config, MAX_FLOOD_PAYLOAD, MAX_RESERVED_PAYLOAD, Mode};
 pub use counters::LaneCounters;
 pub use event::{
-    Ban, Bearer, Delivery, DownReason, Event, Gap, Peer, PublishError, Role, Run, StreamCommand,
-    StreamKey,
+    Ban, Bearer, Delivery, DownReason, Event, Gap, Peer, Position, PublishError, Role, Run,
+    StreamCommand, StreamKey,
 };
 pub use identity::{Identity, NodeId};
 pub use keys::{ClusterKey, KeyFileError, KeyId, Keyring, Keys};
@@ -34,3 +35,4 @@ pub use link::{PathCheck, PathReport, Sockets};
 pub use message::{Message, Messages};
 pub use profile::Profile;
 pub use status::{LaneStatus, LinkStatus};
+pub use summary::Subjects;

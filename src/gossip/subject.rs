@@ -37,3 +37,16 @@ pub fn matches(pattern: &[u8], subject: &[u8]) -> bool {
     }
     subject.next().is_none()
 }
+
+/// Whether some subject matches both patterns.
+pub fn overlap(first: &[u8], second: &[u8]) -> bool {
+    let mut second = tokens(second);
+    for one in tokens(first) {
+        match second.next() {
+            Some(other) if one == b">" || other == b">" => return true,
+            Some(other) if one == b"*" || other == b"*" || one == other => {}
+            _ => return false,
+        }
+    }
+    second.next().is_none()
+}

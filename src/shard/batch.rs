@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::gossip::{Delivery, Gap, Message, Messages, NodeId, Run};
+use crate::gossip::{Delivery, Gap, Message, Messages, NodeId, Position, Run};
 
 /// A buffer that a huge message has stretched beyond this is not kept.
 const MAX_SPARE_BYTES: usize = 4 << 20;
@@ -14,12 +14,13 @@ pub(crate) struct Batch {
     entries: Vec<(Entry, u8)>,
     /// The last record's subject, unless the last entry was added whole.
     subject: Option<Range<usize>>,
+    /// The position of a message that would continue the last run.
+    next: Option<Position>,
 }
 
-#[derive(Clone, Copy)]
 enum Entry {
-    Run { origin: NodeId, hops: u8, start: usize, end: usize },
-    Gap(Gap),
+    Run { origin: NodeId, hops: u8, position: Option<Position>, start: usize, end: usize },
+    Gap(Box<Gap>),
 }
 
 impl Batch {
@@ -50,32 +51,40 @@ impl Batch {
     /// Adds a copy of `delivery`.
     pub fn push(&mut self, delivery: Delivery<'_>, mark: u8) {
         let entry = match delivery {
-            Delivery::Gap(gap) => Entry::Gap(gap),
-            Delivery::Run(Run { origin, hops, records }) => {
+            Delivery::Gap(gap) => Entry::Gap(Box::new(*gap)),
+            Delivery::Run(Run { origin, hops, position, records }) => {
                 let start = self.records.len();
                 self.records.extend_from_slice(records);
-                Entry::Run { origin, hops, start, end: self.records.len() }
+                Entry::Run { origin, hops, position, start, end: self.records.len() }
             }
         };
         self.entries.push((entry, mark));
         self.subject = None;
     }
 
-    /// Adds one message, to the last run if that is of the same kind.
+    /// Adds one message, to the last run if it continues that.
     #[inline]
-    pub fn push_message(&mut self, origin: NodeId, hops: u8, message: &Message<'_>, mark: u8) {
+    pub fn push_message(
+        &mut self,
+        origin: NodeId,
+        position: Option<Position>,
+        message: &Message<'_>,
+        mark: u8,
+    ) {
         let start = self.records.len();
         let subject = match (self.entries.last(), &self.subject) {
-            (Some((Entry::Run { origin: from, hops: over, .. }, marked)), Some(subject))
-                if (*from, *over, *marked) == (origin, hops, mark) =>
+            (Some((Entry::Run { origin: from, .. }, marked)), Some(subject))
+                if (*from, self.next, *marked) == (origin, position, mark) =>
             {
                 Some(&self.records[subject.clone()])
             }
             _ => {
-                self.entries.push((Entry::Run { origin, hops, start, end: start }, mark));
+                let run = Entry::Run { origin, hops: 0, position, start, end: start };
+                self.entries.push((run, mark));
                 None
             }
         };
+        self.next = position.map(|it| Position { number: it.number + 1, ..it });
         let is_new_subject = subject != Some(message.subject);
         message.write_record(is_new_subject, &mut self.records);
         if is_new_subject {
@@ -95,14 +104,14 @@ impl Batch {
     /// The delivery at `index`, with its mark.
     #[inline]
     pub fn get(&self, index: usize) -> Option<(Delivery<'_>, u8)> {
-        let (entry, mark) = *self.entries.get(index)?;
-        let delivery = match entry {
-            Entry::Gap(gap) => Delivery::Gap(gap),
-            Entry::Run { origin, hops, start, end } => {
-                Delivery::Run(Run { origin, hops, records: &self.records[start..end] })
+        let (entry, mark) = self.entries.get(index)?;
+        let delivery = match *entry {
+            Entry::Gap(ref gap) => Delivery::Gap(gap),
+            Entry::Run { origin, hops, position, start, end } => {
+                Delivery::Run(Run { origin, hops, position, records: &self.records[start..end] })
             }
         };
-        Some((delivery, mark))
+        Some((delivery, *mark))
     }
 
     #[inline]
@@ -128,10 +137,10 @@ impl Cursor {
 
     /// The next message with its origin, or the next gap.
     #[inline]
-    pub fn next<'a>(&mut self, batch: &'a Batch) -> Option<Result<(NodeId, Message<'a>), Gap>> {
+    pub fn next<'a>(&mut self, batch: &'a Batch) -> Option<Result<(NodeId, Message<'a>), &'a Gap>> {
         let (origin, end) = match batch.entries.get(self.entry)?.0 {
             Entry::Run { origin, end, .. } => (origin, end),
-            Entry::Gap(gap) => {
+            Entry::Gap(ref gap) => {
                 self.entry += 1;
                 return Some(Err(gap));
             }

@@ -201,7 +201,7 @@ mod tests {
     fn fill(port: &mut Port, mut number: u64, size: usize) -> u64 {
         while port.has_room() {
             let payload = number.to_le_bytes().repeat(size / 8);
-            port.open(false).push_message(NodeId::default(), 0, &Message::new("a", &payload), 0);
+            port.open(false).push_message(NodeId::default(), None, &Message::new("a", &payload), 0);
             number += 1;
         }
         number

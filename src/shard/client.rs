@@ -3,11 +3,11 @@
 use std::net::TcpListener;
 use std::sync::Arc;
 
-use super::{Context, LaneSlot, Published, Service, ShardReport};
+use super::{Context, Published, Service, ShardReport};
 use crate::client::{Access, Host, Server, Wires};
 use crate::counters::Counters;
 use crate::dedup::Key;
-use crate::gossip::{self, Message, NodeId, PublishError, Role, Run};
+use crate::gossip::{self, Message, NodeId, Producer, PublishError, Role, Run};
 use crate::io::{Event, StreamId, Streams};
 use crate::time::Tick;
 
@@ -42,8 +42,8 @@ impl Service for Clients {
             Event::Accepted { socket, from, .. } => {
                 // A socket that cannot be set up has been reset already.
                 if let Ok(stream) = cx.adopt(socket) {
-                    let lane = cx.choose_lane();
-                    self.server.handle_accepted(cx.now, cx.streams, stream, from, lane.0);
+                    let producer = cx.add_producer();
+                    self.server.handle_accepted(cx.now, cx.streams, stream, from, producer);
                 }
             }
             Event::Received { stream, bytes } => {
@@ -152,10 +152,15 @@ impl Host for Context<'_> {
     #[inline]
     fn publish(
         &mut self,
-        lane: u8,
+        producer: &mut Producer,
         message: &Message<'_>,
         key: Option<Key>,
     ) -> Result<bool, PublishError> {
-        self.publish(LaneSlot(lane), message, key).map(|fate| fate == Published::Fresh)
+        self.publish(producer, message, key).map(|fate| fate == Published::Fresh)
+    }
+
+    #[inline]
+    fn is_accepted(&mut self, producer: &Producer) -> bool {
+        Context::is_accepted(self, producer)
     }
 }

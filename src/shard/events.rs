@@ -76,10 +76,10 @@ impl EventLog {
         }
     }
 
-    pub fn gap(&mut self, now: Tick, gap: Gap) {
+    pub fn gap(&mut self, now: Tick, gap: &Gap) {
         if self.gaps.take(now) {
             let origin = gap.origin.map(tracing::field::display);
-            warn!(origin, missed = gap.missed, "messages were missed");
+            warn!(origin, missed = gap.missed, subjects = ?gap.subjects, "messages were missed");
         }
     }
 }

@@ -3,8 +3,8 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use super::batch::Batch;
 use crate::dedup::{Key, Sighting, Table};
+use crate::gossip::message::Selection;
 use crate::gossip::{Delivery, Message, Run};
 use crate::time::Tick;
 
@@ -13,14 +13,14 @@ pub(super) struct KeyFilter {
     table: Arc<Table>,
     /// The keys of the run at hand, and then whether each is a repeat.
     keys: Vec<(Key, bool)>,
-    kept: Batch,
+    kept: Vec<u8>,
     pub early_evictions: u64,
     pub repeats_at_delivery: u64,
 }
 
 impl KeyFilter {
     pub fn new(table: Arc<Table>) -> Self {
-        let kept = Batch::default();
+        let kept = Vec::new();
         Self { table, keys: Vec::new(), kept, early_evictions: 0, repeats_at_delivery: 0 }
     }
 
@@ -59,11 +59,13 @@ impl KeyFilter {
         self.repeats_at_delivery += repeats;
         self.kept.clear();
         let mut verdicts = self.keys.iter().map(|(_, is_repeat)| *is_repeat);
-        for message in run.messages() {
+        let mut messages = run.messages();
+        let mut selection = Selection::new(run.position.map_or(0, |first| first.number));
+        while let Some(message) = messages.next() {
             if message.key.is_empty() || verdicts.next() == Some(false) {
-                self.kept.push_message(run.origin, run.hops, &message, 0);
+                selection.keep(&messages, &mut self.kept);
             }
         }
-        self.kept.get(0).map(|(delivery, _)| delivery)
+        (!self.kept.is_empty()).then_some(Delivery::Run(Run { records: &self.kept, ..run }))
     }
 }

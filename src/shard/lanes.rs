@@ -16,7 +16,7 @@ use super::screen::Screener;
 use super::service::{LaneSlot, Service};
 use crate::counters::Counters;
 use crate::gossip::{
-    self, Ban, Delivery, Keys, Lane, Message, PublishError, StreamCommand, StreamKey,
+    self, Ban, Delivery, Keys, Lane, Message, Producer, PublishError, StreamCommand, StreamKey,
 };
 use crate::io::{Driver, Event, Outbox, SocketId, Streams};
 use crate::time::Tick;
@@ -95,9 +95,9 @@ impl Lanes {
         }
     }
 
-    pub fn choose(&mut self) -> LaneSlot {
+    pub fn add_producer(&mut self) -> Producer {
         self.next_choice = (self.next_choice + 1) % self.driven.len();
-        LaneSlot(self.next_choice as u8)
+        Producer::on(self.next_choice as u8)
     }
 
     /// The slot of the lane that a datagram or connection begins with.
@@ -125,13 +125,18 @@ impl Lanes {
     pub fn publish(
         &mut self,
         now: Tick,
-        slot: LaneSlot,
+        producer: &mut Producer,
         message: &Message<'_>,
     ) -> Result<(), PublishError> {
-        let driven = self.touch(slot);
-        let result = driven.lane.publish(now, message);
+        let driven = self.touch(LaneSlot(producer.lane));
+        let result = driven.lane.publish(now, producer, message);
         driven.has_waiting_publisher |= result == Err(PublishError::Busy);
         result
+    }
+
+    #[inline]
+    pub fn is_accepted(&mut self, producer: &Producer) -> bool {
+        self.driven[usize::from(producer.lane)].lane.is_accepted(producer)
     }
 
     /// Returns false if the datagram is for no lane of this shard.

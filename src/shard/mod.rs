@@ -41,7 +41,7 @@ pub use report::{Gauge, Queue, ShardReport};
 use router::Router;
 pub(crate) use screen::Hook;
 pub use service::GAP_SUBJECT;
-pub(crate) use service::{Context, LaneSlot, Published, Service};
+pub(crate) use service::{Context, Published, Service};
 
 /// Room for a turn's input to be forwarded to every neighbour.
 const OUTBOX_BYTES: usize = 2 << 20;

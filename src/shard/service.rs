@@ -10,7 +10,7 @@ use super::owners::{Owner, Owners};
 use super::report::ShardReport;
 use super::switch::Switch;
 use crate::dedup::Key;
-use crate::gossip::{self, Gap, Message, Messages, PublishError, Run};
+use crate::gossip::{self, Gap, Message, Messages, Producer, PublishError, Run};
 use crate::io::{Event, Outbox, StreamId, Streams};
 use crate::time::Tick;
 
@@ -54,12 +54,12 @@ pub(crate) trait Service: Any + Send {
     fn handle_run(&mut self, _now: Tick, _streams: &mut Streams, _run: Run<'_>) {}
 
     /// Takes a gap notice, by default as a message on [`GAP_SUBJECT`].
-    fn handle_gap(&mut self, now: Tick, streams: &mut Streams, gap: Gap) {
-        let json = serde_json::to_vec(&gap).expect("a gap is plain data");
+    fn handle_gap(&mut self, now: Tick, streams: &mut Streams, gap: &Gap) {
+        let json = serde_json::to_vec(gap).expect("a gap is plain data");
         let mut records = Vec::new();
         Message::new(GAP_SUBJECT, &json).write_record(true, &mut records);
         let origin = gap.origin.unwrap_or_default();
-        self.handle_run(now, streams, Run { origin, hops: 0, records: &records });
+        self.handle_run(now, streams, Run { origin, hops: 0, position: None, records: &records });
     }
 
     /// Takes an event of one of this shard's lanes.
@@ -133,9 +133,16 @@ impl Context<'_> {
         self.switch.has_other_subscribers(self.service)
     }
 
-    /// The lane for a new publisher: each of the shard's in turn.
-    pub fn choose_lane(&mut self) -> LaneSlot {
-        self.switch.lanes.choose()
+    /// A place for a new publisher, on each of the shard's lanes in turn.
+    pub fn add_producer(&mut self) -> Producer {
+        self.switch.lanes.add_producer()
+    }
+
+    /// Whether a neighbour holds all that this copy of a producer had published. If not, one is
+    /// asked, and a turn follows when the answer may have changed.
+    #[inline]
+    pub fn is_accepted(&mut self, producer: &Producer) -> bool {
+        self.switch.lanes.is_accepted(producer)
     }
 
     /// Hashes a message's key, if it has one, and starts its look-up.
@@ -149,11 +156,11 @@ impl Context<'_> {
     #[inline]
     pub fn publish(
         &mut self,
-        lane: LaneSlot,
+        producer: &mut Producer,
         message: &Message<'_>,
         key: Option<Key>,
     ) -> Result<Published, PublishError> {
-        self.switch.publish(self.now, self.service, lane, message, key)
+        self.switch.publish(self.now, self.service, producer, message, key)
     }
 
     /// Publishes the messages in `records`, each of which has its subject, and tells `then` what
@@ -161,7 +168,7 @@ impl Context<'_> {
     #[inline]
     pub fn publish_records(
         &mut self,
-        lane: LaneSlot,
+        producer: &mut Producer,
         records: &[u8],
         mut then: impl FnMut(&Message<'_>, Result<Published, PublishError>) -> bool,
     ) -> Advance {
@@ -173,7 +180,7 @@ impl Context<'_> {
             ahead.for_each(|message| group.push((message, self.key(&message))));
             assert!(!group.is_empty(), "this node wrote the records");
             for (message, key) in &group {
-                let outcome = self.publish(lane, message, *key);
+                let outcome = self.publish(producer, message, *key);
                 if outcome == Err(PublishError::Busy) {
                     return Advance { bytes, is_busy: true };
                 }

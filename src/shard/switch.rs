@@ -4,10 +4,10 @@ use super::bus::{MAX_LENT, Port};
 use super::keys::KeyFilter;
 use super::lanes::Lanes;
 use super::report::{ShardCounters, ShardDrops, ShardReport};
-use super::service::{LaneSlot, Published, Service};
+use super::service::{Published, Service};
 use crate::counters::Counters;
 use crate::dedup::Key;
-use crate::gossip::{Delivery, Message, NodeId, PublishError};
+use crate::gossip::{Delivery, Message, NodeId, Producer, PublishError};
 use crate::io::Streams;
 use crate::time::Tick;
 
@@ -64,7 +64,7 @@ impl Switch {
         &mut self,
         now: Tick,
         service: u8,
-        lane: LaneSlot,
+        producer: &mut Producer,
         message: &Message<'_>,
         key: Option<Key>,
     ) -> Result<Published, PublishError> {
@@ -76,7 +76,7 @@ impl Switch {
             return Err(PublishError::Busy);
         }
         // The key is noted only once the lane has the message, or a retry would be taken for a repeat.
-        let mut hand_to_lane = || self.lanes.publish(now, lane, message);
+        let mut hand_to_lane = || self.lanes.publish(now, producer, message);
         let is_fresh = match key {
             Some(key) => self.keys.admit(now, key, hand_to_lane)?,
             None => hand_to_lane().map(|()| true)?,
@@ -86,7 +86,7 @@ impl Switch {
             return Ok(Published::Repeat);
         }
         if for_bus {
-            self.port.open(for_self).push_message(self.id, 0, message, publisher);
+            self.port.open(for_self).push_message(self.id, None, message, publisher);
         }
         Ok(Published::Fresh)
     }

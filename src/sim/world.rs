@@ -238,7 +238,11 @@ impl World {
             self.audit.sources.len() - 1
         });
         self.audit.write_payload(source, len, &mut self.payload);
-        let outcome = lane.publish(self.now + host.clock, &Message::new(subject, &self.payload));
+        let outcome = lane.publish(
+            self.now + host.clock,
+            &mut Default::default(),
+            &Message::new(subject, &self.payload),
+        );
         self.audit.sources[source].published += u32::from(outcome.is_ok());
         self.give_turn(index);
         outcome

@@ -76,7 +76,9 @@ impl Release {
         let delivered = || node.metric("bruit_gossip_delivered_messages_total");
         let before = delivered();
         let message = Message::new("to.node", b"hello");
-        self.run_until("room to publish", |it| it.lane.publish(it.now(), &message).is_ok());
+        self.run_until("room to publish", |it| {
+            it.lane.publish(it.now(), &mut Default::default(), &message).is_ok()
+        });
         client.publish("to.peer", "welcome");
         self.run_until("both messages", |it| {
             it.heard.ends_with(&[b"welcome".to_vec()]) && delivered() > before

@@ -126,13 +126,14 @@ impl Server {
             if let Some(opens) = account.over_quota_until(now) {
                 return Err(Obstacle::Stop(Stop::Wait(Wait::Quota(opens + QUOTA_REST))));
             }
-            let is_fresh =
-                host.publish(connection.lane, message, *key).map_err(|error| match error {
+            let is_fresh = host.publish(&mut connection.producer, message, *key).map_err(
+                |error| match error {
                     PublishError::Busy => Obstacle::Stop(Stop::Wait(Wait::Cluster)),
                     PublishError::BadField => Obstacle::Refused(Refusal::Headers),
                     PublishError::TooLarge { .. } => end(End::PayloadTooLarge),
                     PublishError::Draining => end(End::Drain),
-                })?;
+                },
+            )?;
             account.charge(now, message.size());
             self.tally.traffic.published_messages += 1;
             self.tally.traffic.published_bytes += message.size() as u64;

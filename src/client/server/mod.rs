@@ -13,6 +13,7 @@ use super::group::Stencil;
 use super::outlet::{Budget, Pressure};
 use super::subscriptions::Subscriptions;
 use super::{Access, Bystanders, Config, Host, Tally, Wires, config};
+use crate::gossip::Producer;
 use crate::io::StreamId;
 use crate::time::Tick;
 
@@ -95,17 +96,17 @@ impl Server {
         }
     }
 
-    /// Greets a new client, which will publish on `lane`.
+    /// Greets a new client, which will publish as `producer`.
     pub fn handle_accepted(
         &mut self,
         now: Tick,
         wires: &mut impl Wires,
         stream: StreamId,
         from: SocketAddr,
-        lane: u8,
+        producer: Producer,
     ) {
         self.tally.traffic.accepted += 1;
-        let mut connection = Connection::new(now, stream, from, lane);
+        let mut connection = Connection::new(now, stream, from, producer);
         connection.account = self.access.account(None);
         connection.owes_tls = self.access.tls.is_some();
         if self.closes_at.is_none() {

@@ -6,7 +6,7 @@ use super::retention::Held;
 use super::stream::{LOOK_AHEAD, Slot};
 use super::{Broadcast, throttle};
 use crate::gossip::context::Context;
-use crate::gossip::{Delivery, Gap, Run};
+use crate::gossip::{Delivery, Gap, Position, Run};
 
 /// Frames of one stream that are delivered before the next has its turn.
 const TURN: usize = 64;
@@ -32,7 +32,8 @@ fn offer_run(
     if records.is_empty() {
         Ok(())
     } else {
-        offer(take, Delivery::Run(Run { origin: head.origin, hops: head.hops, records }))
+        let position = Some(Position { stream: head.stream.get(), number: head.number.get() });
+        offer(take, Delivery::Run(Run { origin: head.origin, hops: head.hops, position, records }))
     }
 }
 
@@ -79,7 +80,7 @@ impl Broadcast {
         cx: &mut Context,
         mut take: impl FnMut(Delivery<'_>) -> bool,
     ) {
-        while self.gaps.pop_front_if(|gap| take(Delivery::Gap(*gap))).is_some() {
+        while self.gaps.pop_front_if(|gap| take(Delivery::Gap(gap))).is_some() {
             cx.counters.broadcast.gaps += 1;
         }
         while self.gaps.is_empty()
@@ -240,7 +241,7 @@ impl Broadcast {
         if number > stream.next.number {
             // Behind a filter, nobody can say how many of them would have passed it.
             let missed = Some(number - stream.next.number).filter(|_| !is_partial);
-            offer(take, Delivery::Gap(Gap { origin: Some(stream.origin), missed }))?;
+            offer(take, Delivery::Gap(&Gap { missed, ..Gap::unknown(Some(stream.origin)) }))?;
             cx.counters.broadcast.gaps += 1;
             cx.counters.broadcast.missed_messages += missed.unwrap_or_default();
             (stream.next.number, stream.is_assembling) = (number, false);

@@ -32,6 +32,7 @@ use std::time::Duration;
 use rand::RngExt;
 
 use self::peers::{Peer, Peers};
+pub use self::publish::Producer;
 use self::publish::Publisher;
 pub(crate) use self::retention::Budget;
 use self::retention::Retention;

@@ -24,6 +24,21 @@ const MAX_BACKLOG: u64 = 512;
 /// How long a new stream's publisher waits for the first graft, once it has a backlog.
 const GRAFT_WAIT: Duration = Duration::from_secs(1);
 
+/// One connection's or program's place on a lane. Its messages keep their order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Producer {
+    /// Which of its shard's lanes it publishes on.
+    pub(crate) lane: u8,
+    /// The lane's messages up to its last.
+    pub(crate) published: u64,
+}
+
+impl Producer {
+    pub(crate) fn on(lane: u8) -> Self {
+        Self { lane, ..Self::default() }
+    }
+}
+
 #[derive(Default)]
 pub struct Publisher {
     /// The stream of each origin that publishes here. A node has one; the load generator plays many.

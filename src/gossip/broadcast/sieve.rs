@@ -3,7 +3,7 @@
 use super::frame::{Frame, HEAD_LEN, Head, PIECE};
 use crate::gossip::Message;
 use crate::gossip::link::frame::MAX_FRAME;
-use crate::gossip::message::write_omitted;
+use crate::gossip::message::Selection;
 
 /// Merges consecutive frames of one stream into one.
 #[derive(Default)]
@@ -48,20 +48,14 @@ impl Sieve {
             .and_then(|count| u16::try_from(count).ok());
         let Some((span, count)) = span.zip(count) else { return false };
 
-        let (mut messages, mut subject) = (frame.messages(), None);
+        let (mut messages, mut selection) = (frame.messages(), Selection::new(self.next_number));
         while let Some(message) = messages.next().filter(|_| frame.piece().is_none()) {
-            let number = messages.next_number().wrapping_sub(1);
+            let number = messages.number();
             if (self.next_number..frame.head.next_number()).contains(&number)
                 && keep(number, &message)
             {
-                if number > self.next_number {
-                    write_omitted((number - self.next_number) as u16, &mut self.frame);
-                }
-                message.write_record(
-                    subject.replace(message.subject) != Some(message.subject),
-                    &mut self.frame,
-                );
-                (self.next_number, self.kept) = (number + 1, self.kept + 1);
+                selection.keep(&messages, &mut self.frame);
+                (self.next_number, self.kept) = (selection.next_number(), self.kept + 1);
             }
         }
         if self.frame.len() > MAX_FRAME {

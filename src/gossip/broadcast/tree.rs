@@ -97,7 +97,7 @@ impl Broadcast {
         (stream.head, stream.learned.1, stream.forget_at) = (head, age, cx.now + life);
         stream.is_unspread = true;
         if self.add_stream(cx, stream).is_none() || may_be_forgotten {
-            self.report_unknown_gap(Gap { origin: Some(origin), missed: None });
+            self.report_unknown_gap(Gap::unknown(Some(origin)));
         }
     }
 

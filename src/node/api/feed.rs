@@ -167,14 +167,14 @@ impl Feed {
     pub fn push_message(&mut self, origin: NodeId, message: &Message<'_>) -> bool {
         if !self.has_room() {
             self.dropped.0 += 1;
-            self.miss(Gap { origin: Some(origin), missed: Some(1) });
+            self.miss(&Gap { missed: Some(1), ..Gap::unknown(Some(origin)) });
             return false;
         }
-        self.open.push_message(origin, 0, message, 0);
+        self.open.push_message(origin, None, message, 0);
         self.open.size() >= BATCH_BYTES.min(self.capacity / 4)
     }
 
-    pub fn push_gap(&mut self, gap: Gap) {
+    pub fn push_gap(&mut self, gap: &Gap) {
         if self.has_room() { self.open.push(Delivery::Gap(gap), 0) } else { self.miss(gap) }
     }
 
@@ -186,7 +186,7 @@ impl Feed {
         }
     }
 
-    fn miss(&mut self, gap: Gap) {
+    fn miss(&mut self, gap: &Gap) {
         let has_room = self.missed.len() < MAX_MISSED_ORIGINS;
         let origin = gap.origin.filter(|_| has_room || self.missed.contains_key(&gap.origin));
         let total = self.missed.entry(origin).or_insert(Some(0));
@@ -248,7 +248,7 @@ impl Feed {
 
     fn hand_over(&mut self, queue: &mut Queue, with_misses: bool) {
         while with_misses && let Some((origin, missed)) = self.missed.pop_first() {
-            self.open.push(Delivery::Gap(Gap { origin, missed }), 0);
+            self.open.push(Delivery::Gap(&Gap { missed, ..Gap::unknown(origin) }), 0);
         }
         queue.push(&mut self.open);
         for change in self.changes.drain(..) {

@@ -8,8 +8,8 @@ use crossbeam::queue::ArrayQueue;
 use rtrb::Consumer;
 
 use super::wait;
-use crate::gossip::Message;
-use crate::shard::{Context, LaneSlot, Published};
+use crate::gossip::{Message, Producer};
+use crate::shard::{Context, Published};
 
 pub(super) struct Signals {
     pub is_closed: AtomicBool,
@@ -21,7 +21,7 @@ pub(super) struct Intake {
     /// It holds whole records, each with its subject.
     ring: Consumer<u8>,
     signals: Arc<Signals>,
-    pub lane: LaneSlot,
+    pub producer: Producer,
     /// What was last taken from the ring, of which `published` bytes are done.
     records: Vec<u8>,
     published: usize,
@@ -38,8 +38,8 @@ pub(super) struct Progress {
 impl Intake {
     pub fn new(ring: Consumer<u8>) -> Self {
         let signals = Signals { is_closed: AtomicBool::new(false), task: ArrayQueue::new(1) };
-        let (signals, lane) = (Arc::new(signals), LaneSlot::default());
-        Self { ring, signals, lane, records: Vec::new(), published: 0 }
+        let (signals, producer) = (Arc::new(signals), Producer::default());
+        Self { ring, signals, producer, records: Vec::new(), published: 0 }
     }
 
     pub fn signals(&self) -> Arc<Signals> {
@@ -86,7 +86,7 @@ impl Intake {
             self.refill();
         }
         let (records, mut refused) = (&self.records[self.published..], 0);
-        let advance = cx.publish_records(self.lane, records, |message, outcome| {
+        let advance = cx.publish_records(&mut self.producer, records, |message, outcome| {
             refused += u64::from(outcome.is_err());
             outcome != Ok(Published::Fresh) || deliver(message)
         });

@@ -112,7 +112,7 @@ impl ApiService {
 
     pub fn add_intake(&mut self, cx: &mut Context<'_>, mut intake: Intake) {
         if !self.is_draining {
-            intake.lane = cx.choose_lane();
+            intake.producer = cx.add_producer();
             self.intakes.push(intake);
         }
     }
@@ -172,7 +172,7 @@ impl Service for ApiService {
         run.messages().for_each(|message| self.feeds.deliver(now, run.origin, &message));
     }
 
-    fn handle_gap(&mut self, _: Tick, _: &mut Streams, gap: Gap) {
+    fn handle_gap(&mut self, _: Tick, _: &mut Streams, gap: &Gap) {
         self.feeds.each().for_each(|feed| feed.push_gap(gap));
     }
 

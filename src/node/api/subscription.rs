@@ -123,7 +123,7 @@ impl Subscription {
     fn next_event(&mut self) -> Option<Event<'_>> {
         match self.cursor.next(&self.batch) {
             Some(Ok((origin, message))) => Some(Event::Message { origin, message }),
-            Some(Err(gap)) => Some(Event::Gap(gap)),
+            Some(Err(gap)) => Some(Event::Gap(*gap)),
             None if std::mem::take(&mut self.is_change_unread) => match self.change.as_deref()? {
                 Change { peer, down: None } => Some(Event::NeighborUp(peer)),
                 Change { peer, down: Some(reason) } => Some(Event::NeighborDown(peer, *reason)),

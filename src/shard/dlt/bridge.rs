@@ -6,16 +6,16 @@ use std::sync::atomic::Ordering;
 use super::worker::unix_time;
 use super::{MAILBOX_BYTES, Shared};
 use crate::dlt::{Mode, SUBJECT_PREFIX};
-use crate::gossip::{Gap, Messages, Run};
+use crate::gossip::{Gap, Messages, Producer, Run};
 use crate::io::Streams;
-use crate::shard::{Context, LaneSlot, Service, ShardReport};
+use crate::shard::{Context, Service, ShardReport};
 use crate::time::Tick;
 
 pub(super) struct Bridge {
     shared: Arc<Shared>,
     has_backbone: bool,
     /// One lane, so that blocks arrive in order.
-    lane: LaneSlot,
+    producer: Producer,
     /// The run that is being published, and how many of its bytes have been.
     run: Vec<u8>,
     published: usize,
@@ -24,8 +24,8 @@ pub(super) struct Bridge {
 
 impl Bridge {
     pub fn new(shared: Arc<Shared>, has_backbone: bool) -> Self {
-        let (lane, run, published, delivered) = Default::default();
-        Self { shared, has_backbone, lane, run, published, delivered }
+        let (producer, run, published, delivered) = Default::default();
+        Self { shared, has_backbone, producer, run, published, delivered }
     }
 
     fn publish(&mut self, cx: &mut Context<'_>) -> Tick {
@@ -33,12 +33,13 @@ impl Bridge {
             let Some(run) = self.shared.to_gossip.take() else { return Tick::NEVER };
             (self.run, self.published) = (run, 0);
         }
-        let advance = cx.publish_records(self.lane, &self.run[self.published..], |_, outcome| {
-            if outcome.is_err() {
-                self.shared.dropped.fetch_add(1, Ordering::Relaxed);
-            }
-            true
-        });
+        let advance =
+            cx.publish_records(&mut self.producer, &self.run[self.published..], |_, outcome| {
+                if outcome.is_err() {
+                    self.shared.dropped.fetch_add(1, Ordering::Relaxed);
+                }
+                true
+            });
         self.published += advance.bytes;
         if advance.is_busy { Tick::NEVER } else { cx.now }
     }
@@ -46,7 +47,7 @@ impl Bridge {
 
 impl Service for Bridge {
     fn start(&mut self, cx: &mut Context<'_>) {
-        self.lane = cx.choose_lane();
+        self.producer = cx.add_producer();
     }
 
     fn turn(&mut self, cx: &mut Context<'_>) -> Tick {
@@ -75,7 +76,7 @@ impl Service for Bridge {
     }
 
     /// The next block shows the relay what it has missed.
-    fn handle_gap(&mut self, _: Tick, _: &mut Streams, _: Gap) {}
+    fn handle_gap(&mut self, _: Tick, _: &mut Streams, _: &Gap) {}
 
     fn drain(&mut self, _: &mut Context<'_>, _: Tick) {
         self.shared.stop();
