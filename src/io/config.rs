@@ -23,7 +23,7 @@ settings! {
         io: Backend = Backend::Auto,
         /// The network interface that `--io xdp` attaches to.
         interface: Option<String> = None,
-        /// Whether AF_XDP uses zero-copy mode where the driver has it.
+        /// Whether AF_XDP uses zero-copy mode where the driver has it and full-size frames pass.
         xdp_zero_copy: bool = true,
         /// Whether AF_XDP shards poll the device themselves and never sleep.
         /// It lowers latency, and keeps their cores fully busy.

@@ -31,7 +31,7 @@ mod waker;
 mod xdp;
 
 pub(crate) use self::xdp::RawPort;
-pub use self::xdp::{Interface, XdpDescription};
+pub use self::xdp::{Interface, XdpDescription, ZeroCopyObstacle};
 pub use config::{Backend, Config};
 pub use driver::{Description, Driver, Event, Setup, prepare};
 pub use error::Error;

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
-use bruit::io::{self, Backend, BypassStats, Config, Interface, Setup};
+use bruit::io::{self, Backend, BypassStats, Config, Interface, Setup, ZeroCopyObstacle};
 use socket2::{Domain, SockAddr, SockAddrStorage, Socket, Type};
 
 use crate::hosts::forbid;
@@ -187,6 +187,48 @@ fn traffic_on_a_queue_with_no_socket_still_arrives() {
     let stats = counted(&shard);
     assert!(stats.passes.no_socket > 0);
     assert_eq!(stats.passes.no_socket + stats.traffic.datagrams_received, 40);
+}
+
+#[test]
+fn the_program_drops_what_a_stalled_shard_has_no_quota_for_and_resumes_with_the_shard() {
+    const QUOTA: usize = 2048;
+    let Some((rig, ..)) = cabled("") else { return };
+    let (mut shard, address) = rig.shard();
+    let (peer, _) = rig.peer();
+    wait_until("the neighbour to be learnt", || bypasses(&mut shard, &peer));
+    for round in 1..=2 {
+        let dropped = || shard.driver.stats().drops.receive_buffer_full;
+        let before = dropped();
+        wait_until("the quota to be reached", || {
+            (0..200).for_each(|_| drop(peer.send_to(b"flood", address)));
+            dropped() > before
+        });
+        shard.until(|seen| seen.datagrams.len() >= round * QUOTA);
+        shard.idle();
+        assert_eq!(shard.seen.datagrams.len(), round * QUOTA);
+    }
+}
+
+#[test]
+fn zero_copy_needs_a_neighbour_that_echoes_a_full_size_frame_over_either_family() {
+    let Some((_rig, near, far)) = cabled("") else { return };
+    let obstacle = || near.enter(|| Interface::zero_copy_obstacle("direct")).unwrap();
+    assert_eq!(obstacle(), Some(ZeroCopyObstacle::Unproven));
+    far.run("ip address add fe80::2/64 dev direct nodad");
+    near.run("ip address add fe80::1/64 dev direct nodad");
+    for gateway in ["fe80::2", "10.78.0.2"] {
+        near.run("ip neighbour flush dev direct");
+        near.run(&format!("ip route add default via {gateway} dev direct"));
+        assert_eq!(obstacle(), None, "{gateway}");
+        near.run(&format!("ip route delete default via {gateway} dev direct"));
+    }
+    // As a driver does that has rounded its buffers down.
+    near.run("nft add table inet faults");
+    near.run("nft add chain inet faults in { type filter hook prerouting priority -500 ; }");
+    near.run("nft add rule inet faults in meta length > 1024 drop");
+    assert_eq!(obstacle(), Some(ZeroCopyObstacle::Unproven));
+    near.run("ip link set direct mtu 9000");
+    assert_eq!(obstacle(), Some(ZeroCopyObstacle::Mtu));
 }
 
 #[test]

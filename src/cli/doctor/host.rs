@@ -14,7 +14,7 @@ use crate::io::{self, Backend, Interface, Setup, socket};
 use crate::node::{self, CpuList};
 use crate::settings::Value;
 
-/// What AF_XDP locks for each queue, and a generous bound on a shard's io_uring.
+/// What AF_XDP locks for each queue (twice that with large frames), and a generous bound on a shard's io_uring.
 const LOCKED_PER_QUEUE: u64 = 6 << 20;
 const LOCKED_PER_RING: u64 = 512 << 10;
 /// With fewer, a node runs out of descriptors at a modest number of clients.
@@ -189,6 +189,15 @@ fn xdp(name: &str, interface: &Interface, config: &io::Config) -> Finding {
         check.fail(detail, "grant them, with AmbientCapabilities= in a systemd unit")
     } else if interface.xdp_native == Some(false) {
         check.warn(support, "use --io auto, or a NIC whose driver has XDP")
+    } else if let Some(function) = &interface.virtual_function {
+        let detail =
+            format!("{name} receives through {function}, whose traffic stays with sockets");
+        check.warn(detail, "use --io auto")
+    } else if config.xdp_zero_copy
+        && interface.xdp_zero_copy == Some(true)
+        && let Ok(Some(obstacle)) = Interface::zero_copy_obstacle(name)
+    {
+        check.warn(format!("{support}, but the node would copy: {obstacle}"), obstacle.fix())
     } else {
         check.ok(support)
     }
@@ -202,12 +211,12 @@ fn locked_memory(config: &io::Config, shards: usize, queues: u32) -> Option<Find
     }
     let rings = if config.io == Backend::Epoll { 0 } else { shards as u64 * LOCKED_PER_RING };
     let frames = if config.io == Backend::Xdp { u64::from(queues) * LOCKED_PER_QUEUE } else { 0 };
-    let [has, needs] = [limit, rings + frames].map(|bytes| units::size(bytes as usize));
+    let [has, needs] = [limit, rings + 2 * frames].map(|bytes| units::size(bytes as usize));
     let detail = format!("{has} allowed, and up to {needs} needed");
     let fix = "raise it with `ulimit -l 65536`, or LimitMEMLOCK=64M in a systemd unit";
     Some(match limit {
         _ if limit < frames => check.fail(detail, format!("{fix}, or grant {}", CAP_IPC_LOCK.1)),
-        _ if limit < rings + frames => check.warn(detail, fix),
+        _ if limit < rings + 2 * frames => check.warn(detail, fix),
         _ => check.ok(detail),
     })
 }

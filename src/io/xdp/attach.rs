@@ -6,17 +6,16 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::echo::Witnesses;
 use super::filter::Filter;
 use super::handover::Handover;
+use super::mode::{Mode, SINGLE_PAGE_MTU, ZeroCopyObstacle};
 use super::netlink::{self, Link};
-use super::queue::{FrameSize, Queue};
+use super::queue::Queue;
 use super::routes::Watcher;
 use super::{Share, XdpDescription, bpf, interface, unavailable};
 use crate::io::socket::while_busy;
 use crate::io::{Config, Error, SocketId, Udp, Waker};
-
-/// Above this MTU a frame may not fit one page, with what drivers keep around it.
-const SINGLE_PAGE_MTU: usize = 3000;
 
 /// What a node's shards share. When the last lets go, the program leaves the interface.
 pub(super) struct Attachment {
@@ -73,30 +72,51 @@ pub(in crate::io) fn attach(
         return Err(unavailable(reason, "give --listen or --dht such an address"));
     }
 
-    let (queue_count, frame_size) =
-        (interface::receive_queues(&link), FrameSize::for_mtu(link.mtu));
-    let jumbo = link.mtu > SINGLE_PAGE_MTU;
-    let filter = Filter::load(&endpoints, queue_count, frame_size.longest_frame(), jumbo)
+    let queue_count = interface::receive_queues(&link);
+    let (longest, jumbo) = (Mode::Copy.longest_frame(link.mtu), link.mtu > SINGLE_PAGE_MTU);
+    let filter = Filter::load(link.index, &endpoints, queue_count, longest, jumbo)
         .map_err(refused(format!("load the program for {name}")))?;
+    let witnesses = config.xdp_zero_copy.then(|| Witnesses::find(link.index));
     // The program goes on first, since some drivers offer zero-copy mode only once they have one.
-    let attached = while_busy(Duration::from_secs(1), || bpf::attach(&filter.program, link.index))
-        .map_err(refused(format!("attach the program to {name}")))?;
-    let mut queues: Vec<Vec<Queue>> = shards.iter().map(|_| Vec::new()).collect();
-    for number in 0..queue_count {
-        let open = || {
-            let mut queue = Queue::open(frame_size)?;
-            queue.bind(link.index, number, config)?;
-            filter.connect(number, &queue.socket).map(|()| queue)
+    let attached =
+        attach_program(&filter, &link).map_err(refused(format!("attach the program to {name}")))?;
+    let native = !list_links()?.iter().any(|link| link.generic_xdp);
+    let open = |mode| {
+        let open = |number| {
+            Queue::open(&link, number, mode, &filter)
+                .map_err(refused(format!("open queue {number} of {name}")))
         };
-        let queue = open().map_err(refused(format!("open queue {number} of {name}")))?;
-        queues[number as usize % shards.len()].push(queue);
+        (0..queue_count).map(open).collect::<Result<Vec<_>, _>>()
+    };
+    let has_zero_copy = native && interface::has_zero_copy(&link) != Some(false);
+    let proven = witnesses.filter(|_| has_zero_copy).and_then(|witnesses| {
+        let obstacle = match ZeroCopyObstacle::of_mtu(link.mtu) {
+            Some(obstacle) => obstacle,
+            None => {
+                let queues = open(Mode::ZeroCopy).ok()?;
+                let Some(obstacle) = ZeroCopyObstacle::of_echo(&witnesses) else {
+                    return Some(queues);
+                };
+                obstacle
+            }
+        };
+        tracing::info!(reason = %obstacle, fix = obstacle.fix(), "AF_XDP is in copy mode");
+        None
+    });
+    let zero_copy = proven.is_some();
+    let mut queues: Vec<Vec<Queue>> = shards.iter().map(|_| Vec::new()).collect();
+    for (number, queue) in proven.map_or_else(|| open(Mode::Copy), Ok)?.into_iter().enumerate() {
+        if config.xdp_busy_poll {
+            queue.enable_busy_poll().map_err(refused(format!("busy-poll {name}")))?;
+        }
+        queues[number % shards.len()].push(queue);
     }
 
     let description = XdpDescription {
         interface: name.clone(),
         queues: queue_count,
-        zero_copy: queues.iter().flatten().all(|queue| queue.zero_copy),
-        native: !list_links()?.iter().any(|link| link.generic_xdp),
+        zero_copy,
+        native,
         busy_poll: config.xdp_busy_poll,
     };
     let watcher = Watcher::start(link.index).map_err(Error::during("read the routing tables"))?;
@@ -112,6 +132,25 @@ pub(in crate::io) fn attach(
         attachment: attachment.clone(),
     };
     Ok(queues.into_iter().zip(handovers).enumerate().map(share).collect())
+}
+
+/// Many drivers have no XDP at a jumbo MTU. The network stack then runs the program.
+fn attach_program(filter: &Filter, link: &Link) -> io::Result<OwnedFd> {
+    let attach = |generic| {
+        while_busy(Duration::from_secs(1), || bpf::attach(&filter.program, link.index, generic))
+    };
+    attach(false).or_else(|cause| match cause.raw_os_error() {
+        Some(libc::EINVAL | libc::EOPNOTSUPP | libc::ERANGE) if link.mtu > 1500 => {
+            let attached = attach(true)?;
+            tracing::warn!(
+                mtu = link.mtu,
+                fix = "lower the MTU, or use --io auto",
+                "the driver has no XDP at this MTU, so AF_XDP is in generic mode and gains little"
+            );
+            Ok(attached)
+        }
+        _ => Err(cause),
+    })
 }
 
 fn gather_ports(shards: &[(&[Udp], Waker)]) -> Vec<Port> {

@@ -12,6 +12,7 @@ const CREATE_LINK: u32 = 28;
 const XDP_PROGRAM: u32 = 6;
 const XDP_ATTACHMENT: u32 = 37;
 const MAPPABLE: u32 = 1 << 10;
+const GENERIC_MODE: u32 = 1 << 1;
 const HANDLES_FRAGMENTS: u32 = 1 << 5;
 
 /// # Safety
@@ -91,10 +92,12 @@ pub(super) fn load(program: &[Instruction], jumbo: bool) -> io::Result<OwnedFd> 
     unsafe { create(LOAD_PROGRAM, &attributes) }
 }
 
-/// Runs `program` on an interface for as long as the returned link is open.
-pub(super) fn attach(program: &OwnedFd, interface: u32) -> io::Result<OwnedFd> {
+/// Runs `program` on an interface for as long as the returned link is open. It runs in the driver
+/// if that has XDP, unless `generic` puts it in the network stack.
+pub(super) fn attach(program: &OwnedFd, interface: u32, generic: bool) -> io::Result<OwnedFd> {
+    let flags = if generic { GENERIC_MODE } else { 0 };
     // SAFETY: these attributes hold no pointers.
-    unsafe { create(CREATE_LINK, &[program.as_raw_fd() as u32, interface, XDP_ATTACHMENT, 0]) }
+    unsafe { create(CREATE_LINK, &[program.as_raw_fd() as u32, interface, XDP_ATTACHMENT, flags]) }
 }
 
 /// `struct bpf_insn`.
@@ -134,6 +137,7 @@ pub(super) enum Width {
 pub(super) enum Test {
     Equal = 0x10,
     Above = 0x20,
+    AtLeast = 0x30,
     AnyBitOf = 0x40,
     NotEqual = 0x50,
 }
@@ -213,6 +217,11 @@ impl<L: PartialEq> Assembler<L> {
     pub fn jump_if(&mut self, left: Register, test: Test, right: i32, target: L) -> &mut Self {
         self.jumps.push((self.code.len(), target));
         self.emit(0x05 | test as u8, left, 0, 0, right)
+    }
+
+    pub fn compare(&mut self, left: Register, test: Test, right: Register, target: L) -> &mut Self {
+        self.jumps.push((self.code.len(), target));
+        self.emit(0x0d | test as u8, left, right as u8, 0, 0)
     }
 
     pub fn jump(&mut self, target: L) -> &mut Self {

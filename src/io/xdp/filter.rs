@@ -4,19 +4,24 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use zerocopy::IntoBytes;
 
 use super::bpf::{self, Assembler, Helper, Instruction, Map, MapKind, Register, Test, Width};
 use super::frame::{IPV4, IPV6, UDP, VLAN};
+use super::quota::{self, Quota};
 use super::routes::bits;
 use crate::io::Passes;
 use crate::io::buffers::Pages;
 
+const DROP: i32 = 1;
 const PASS: i32 = 2;
+const REDIRECT: i32 = 4;
 const IPV6_FRAGMENT: u8 = 44;
-/// Where `struct xdp_md` holds the number of the queue.
+/// Where `struct xdp_md` holds the numbers of the interface and the queue.
+const INTERFACE_INDEX: i16 = 12;
 const QUEUE_INDEX: i16 = 16;
 
 /// On the program's stack: a copy of the headers, and the key to look up, which is the destination
@@ -36,6 +41,7 @@ enum Label {
     Ipv6,
     Ipv6Fragment,
     LookUp,
+    OverQuota,
     Pass,
 }
 
@@ -46,12 +52,14 @@ pub(super) struct Filter {
     pub program: OwnedFd,
     sockets: Map,
     counters: Pages,
+    quotas: Arc<Pages>,
 }
 
 impl Filter {
     /// Loads a filter that takes frames of up to `longest` bytes for `endpoints`, each of which is
     /// an address with its VLAN id or zero.
     pub fn load(
+        interface: u32,
         endpoints: &[(SocketAddr, u16)],
         queues: u32,
         longest: usize,
@@ -67,14 +75,19 @@ impl Filter {
         }
         let sockets = Map::new(MapKind::Sockets, 4, 4, queues as usize)?;
         let counters = Map::new(MapKind::Array, 4, 8 * COUNTED.len(), 1)?;
-        let program = bpf::load(&assemble(&wanted, &sockets, &counters, longest), jumbo)?;
+        let quotas = Map::new(MapKind::Array, 4, quota::RECORD_BYTES, queues as usize)?;
+        let code = assemble([&wanted, &sockets, &counters, &quotas], interface, longest);
+        let program = bpf::load(&code, jumbo)?;
         let counters = Pages::shared(counters.fd.as_fd(), 0, 8 * COUNTED.len())?;
-        Ok(Self { program, sockets, counters })
+        let quotas = Pages::shared(quotas.fd.as_fd(), 0, quota::RECORD_BYTES * queues as usize)?;
+        Ok(Self { program, sockets, counters, quotas: Arc::new(quotas) })
     }
 
-    /// Sends what arrives on `queue` to `socket`.
-    pub fn connect(&self, queue: u32, socket: &impl AsRawFd) -> io::Result<()> {
-        self.sockets.insert(queue.as_bytes(), socket.as_raw_fd().as_bytes())
+    /// Sends what arrives on `queue` to `socket`, as far as the returned quota allows.
+    pub fn connect(&self, queue: u32, socket: &impl AsRawFd) -> io::Result<Quota> {
+        self.sockets.insert(queue.as_bytes(), socket.as_raw_fd().as_bytes())?;
+        // SAFETY: the map of sockets has taken this queue, and the map of quotas is as long.
+        Ok(unsafe { Quota::new(self.quotas.clone(), queue) })
     }
 
     pub fn passes(&self) -> Passes {
@@ -89,11 +102,15 @@ impl Filter {
 
 /// The program copies headers out with a helper, and holds no pointer into the frame. So it needs
 /// no CAP_PERFMON, and works on frames that come in pieces.
-fn assemble(wanted: &Map, sockets: &Map, counters: &Map, longest: usize) -> Vec<Instruction> {
+fn assemble(
+    [wanted, sockets, counters, quotas]: [&Map; 4],
+    interface: u32,
+    longest: usize,
+) -> Vec<Instruction> {
     use Register::{
         R0, R1, R2, R3, R4, R6 as Context, R7 as Offset, R8 as Fragmented, R9 as EtherType, Stack,
     };
-    use Test::{Above, AnyBitOf, Equal, NotEqual};
+    use Test::{Above, AnyBitOf, AtLeast, Equal, NotEqual};
     use Width::{U8, U16, U32, U64};
 
     let on_wire = |value: u16| i32::from(value.to_be());
@@ -155,8 +172,20 @@ fn assemble(wanted: &Map, sockets: &Map, counters: &Map, longest: usize) -> Vec<
         longest as i32,
         Label::Oversized,
     );
+    // `netvsc` runs the program on its virtual function too, whose frames the socket would refuse.
+    code.load(U32, R1, Context, INTERFACE_INDEX);
+    code.jump_if(R1, NotEqual, interface as i32, Label::NoSocket);
     code.map(R1, sockets).load(U32, R2, Context, QUEUE_INDEX).set(R3, PASS).call(Helper::Redirect);
-    code.jump_if(R0, Equal, PASS, Label::NoSocket).exit();
+    code.jump_if(R0, Equal, PASS, Label::NoSocket);
+
+    // The redirection takes effect only if the program returns it.
+    code.load(U32, R1, Context, QUEUE_INDEX).store(U32, KEY, R1);
+    code.map(R1, quotas).stack_address(R2, KEY).call(Helper::LookUp);
+    code.jump_if(R0, Equal, 0, Label::NoSocket).set(R3, 1);
+    code.load(U64, R1, R0, quota::TAKEN).load(U64, R2, R0, quota::LIMIT);
+    code.compare(R1, AtLeast, R2, Label::OverQuota);
+    code.atomic_add(R0, quota::TAKEN, R3).set(R0, REDIRECT).exit();
+    code.place(Label::OverQuota).atomic_add(R0, quota::DROPPED, R3).set(R0, DROP).exit();
 
     for (label, offset) in COUNTED.into_iter().zip((0..).step_by(8)) {
         code.place(label)

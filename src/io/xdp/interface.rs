@@ -6,6 +6,8 @@ use std::os::fd::AsRawFd;
 use serde::Serialize;
 use zerocopy::IntoBytes;
 
+use super::echo::Witnesses;
+use super::mode::ZeroCopyObstacle;
 use super::netlink::{self, Link};
 use super::unavailable;
 use crate::io::Error;
@@ -35,6 +37,8 @@ pub struct Interface {
     pub xdp_native: Option<bool>,
     /// Whether its driver has AF_XDP's zero-copy mode. `None` likewise.
     pub xdp_zero_copy: Option<bool>,
+    /// The device that receives its traffic for it, out of AF_XDP's reach, as on Azure.
+    pub virtual_function: Option<String>,
     /// Why `--io xdp` would refuse it, and what to do.
     pub xdp_refusal: Option<String>,
 }
@@ -53,10 +57,22 @@ impl Interface {
             tx_checksum: has("tx-checksum-ip"),
             udp_segmentation: has("tx-udp-segmentation"),
             gro: features.iter().any(|feature| feature == "rx-gro"),
-            xdp_native: xdp.as_ref().map(|it| it.xdp_features.redirect()),
-            xdp_zero_copy: xdp.as_ref().map(|it| it.xdp_features.zero_copy()),
+            xdp_native: xdp.map(|it| it.xdp_features.redirect()),
+            xdp_zero_copy: has_zero_copy(&link),
+            virtual_function: all
+                .iter()
+                .find(|it| it.master == Some(link.index))
+                .map(|it| it.name.clone()),
             xdp_refusal: check_fit(&link, &all).err().map(|error| error.to_string()),
         })
+    }
+
+    /// What would keep a node on the interface called `name` in copy mode, if its driver has
+    /// zero-copy mode. It pings the neighbours as the node would, which needs CAP_NET_RAW.
+    pub fn zero_copy_obstacle(name: &str) -> Result<Option<ZeroCopyObstacle>, Error> {
+        let (link, _) = find(name)?;
+        let echo = || ZeroCopyObstacle::of_echo(&Witnesses::find(link.index));
+        Ok(ZeroCopyObstacle::of_mtu(link.mtu).or_else(echo))
     }
 }
 
@@ -92,6 +108,12 @@ pub(super) fn check_fit(link: &Link, all: &[Link]) -> Result<(), Error> {
         _ => return Ok(()),
     };
     Err(unavailable(format!("{} {problem}", link.name), fix))
+}
+
+/// `None` before Linux 6.3, which does not say.
+pub(super) fn has_zero_copy(link: &Link) -> Option<bool> {
+    let capabilities = xdp::nic::NicIndex::new(link.index).query_capabilities().ok()?;
+    Some(capabilities.xdp_features.zero_copy())
 }
 
 pub(super) fn receive_queues(link: &Link) -> u32 {

@@ -5,15 +5,19 @@
 
 mod attach;
 mod bpf;
+mod echo;
 mod filter;
 mod frame;
 mod handover;
 mod interface;
+mod mode;
 mod netlink;
 mod queue;
+mod quota;
 mod raw_port;
 mod ring;
 mod routes;
+mod stall;
 
 use std::io;
 use std::net::SocketAddr;
@@ -28,6 +32,7 @@ pub(super) use self::attach::attach;
 use self::frame::{Flaw, LINK_HEADER_BYTES, Path};
 use self::handover::{Handover, Target};
 pub use self::interface::Interface;
+pub use self::mode::ZeroCopyObstacle;
 use self::queue::Queue;
 pub(crate) use self::raw_port::RawPort;
 use self::routes::{Neighbour, Tables};
@@ -98,9 +103,9 @@ impl Xdp {
             return self.detours.extend_from_slice(trains);
         };
         self.share.attachment.watcher.update(&mut self.tables);
-        let (was_stalled, stats) = (queue.stalled, &mut core.stats);
+        let (was_stalled, stats) = (queue.is_stalled(), &mut core.stats);
         for (index, train) in trains.iter().enumerate() {
-            let longest = queue.frame_size.longest_frame() - LINK_HEADER_BYTES;
+            let longest = queue.longest_frame - LINK_HEADER_BYTES;
             let Some((path, neighbour)) = find_path(&self.tables, &core.sockets, train, longest)
             else {
                 self.detours.push(train.clone());
@@ -110,7 +115,9 @@ impl Xdp {
             if queue.idle_frames() < count as usize {
                 stats.drops.send_buffer_full += queue.flush();
             }
-            if queue.stalled || queue.idle_frames() < count as usize || neighbour.needs_confirming()
+            if queue.is_stalled()
+                || queue.idle_frames() < count as usize
+                || neighbour.needs_confirming()
             {
                 // Frames leave first, so the rest must follow this train or they would overtake it.
                 self.detours.extend_from_slice(&trains[index..]);
@@ -125,11 +132,11 @@ impl Xdp {
             stats.traffic.datagram_bytes_sent += train.range.len() as u64;
         }
         stats.drops.send_buffer_full += queue.flush();
-        if queue.stalled && !was_stalled {
+        if queue.is_stalled() && !was_stalled {
             self.stats.traffic.send_stalls += 1;
         }
         // A driver that keeps failing and recovering must not flood the log.
-        if queue.stalled && !was_stalled && self.stats.traffic.send_stalls.is_power_of_two() {
+        if queue.is_stalled() && !was_stalled && self.stats.traffic.send_stalls.is_power_of_two() {
             let interface = &self.share.attachment.description.interface;
             tracing::warn!(
                 interface,
@@ -186,7 +193,7 @@ impl Engine for Xdp {
             _ if busy_poll || handover.has_input() || queues.iter().any(Queue::has_input) => {
                 Duration::ZERO
             }
-            Some(queue) if queue.stalled => STALL_RETRY,
+            Some(queue) if queue.is_stalled() => STALL_RETRY,
             Some(queue) if queue.has_backlog() => BACKLOG_RETRY,
             _ => timeout,
         };

@@ -7,36 +7,21 @@ use std::time::{Duration, Instant};
 use libc::{SOL_SOCKET, SOL_XDP, xdp_desc};
 use socket2::{Domain, Socket, Type};
 
+use super::filter::Filter;
+use super::mode::{Mode, RECEIVE_FRAMES};
+use super::netlink::Link;
+use super::quota::Quota;
 use super::ring::Ring;
+use super::stall::{Progress, StallDetector};
 use crate::io::buffers::{Pages, TURN_BYTES};
 use crate::io::socket::{get_option, set_option, while_busy};
-use crate::io::{Config, udp};
+use crate::io::udp;
 
-const RECEIVE_FRAMES: u32 = 2048;
 const SEND_FRAMES: u32 = 1024;
-/// What the kernel keeps free before a received frame.
-const HEADROOM: usize = 256;
 const FRAMES_PER_TURN: u32 = 256;
 /// The kernel frees a dead process's queue in the background.
 const RELEASE_TIME: Duration = Duration::from_secs(3);
-/// A driver that returns no sent frame for this long is taken to have stopped.
-const STALL_TIME: Duration = Duration::from_millis(250);
 const BUSY_POLL_MICROSECONDS: libc::c_int = 20;
-
-/// The size of the buffer for each frame.
-#[derive(Clone, Copy)]
-pub(super) struct FrameSize(usize);
-
-impl FrameSize {
-    pub fn for_mtu(mtu: usize) -> Self {
-        Self(if mtu <= 1500 { 2048 } else { 4096 })
-    }
-
-    /// The longest frame that is taken or sent.
-    pub fn longest_frame(self) -> usize {
-        self.0 - HEADROOM
-    }
-}
 
 /// Each frame is always in one place: a ring, `idle`, or a borrow of this queue.
 pub(super) struct Queue {
@@ -47,26 +32,27 @@ pub(super) struct Queue {
     send: Ring<xdp_desc>,
     completions: Ring<u64>,
     frames: Pages,
-    pub frame_size: FrameSize,
+    chunk_bytes: usize,
+    pub longest_frame: usize,
+    mode: Mode,
+    quota: Quota,
     /// The send frames that the kernel does not hold, the warmest last.
     idle: Vec<u64>,
-    /// Since when the kernel has held sent frames without returning any.
-    waiting_since: Option<Instant>,
-    pub zero_copy: bool,
-    /// Whether sending has failed, and has not been seen to work since.
-    pub stalled: bool,
+    stall: StallDetector,
 }
 
 impl Queue {
-    pub fn open(frame_size: FrameSize) -> io::Result<Self> {
+    /// Takes queue `number` of `link`, and has `filter` send it the node's datagrams.
+    pub fn open(link: &Link, number: u32, mode: Mode, filter: &Filter) -> io::Result<Self> {
+        let chunk_bytes = mode.chunk_bytes(link.mtu);
         let socket = Socket::new(Domain::from(libc::AF_XDP), Type::RAW, None)?;
-        let address_of = |frame: u32| u64::from(frame) * frame_size.0 as u64;
+        let address_of = |frame: u32| u64::from(frame) * chunk_bytes as u64;
         let len = address_of(RECEIVE_FRAMES + SEND_FRAMES);
         let frames = Pages::new(len as usize)?;
         let region = libc::xdp_umem_reg {
             addr: frames.pointer(0) as u64,
             len,
-            chunk_size: frame_size.0 as u32,
+            chunk_size: chunk_bytes as u32,
             headroom: 0,
             flags: 0,
             tx_metadata_len: 0,
@@ -94,6 +80,9 @@ impl Queue {
         };
         (0..RECEIVE_FRAMES).for_each(|frame| fill.push(address_of(frame)));
         fill.publish_pushed();
+        bind(&socket, link.index, number, mode)?;
+        let quota = filter.connect(number, &socket)?;
+        quota.grant(|| mode.quota());
         Ok(Self {
             socket,
             fill,
@@ -101,39 +90,25 @@ impl Queue {
             send,
             completions,
             frames,
-            frame_size,
+            chunk_bytes,
+            longest_frame: mode.longest_frame(link.mtu),
+            mode,
+            quota,
             idle: (RECEIVE_FRAMES..RECEIVE_FRAMES + SEND_FRAMES).map(address_of).collect(),
-            waiting_since: None,
-            zero_copy: false,
-            stalled: false,
+            stall: StallDetector::default(),
         })
     }
 
-    /// Takes the queue. Unless told to copy, the kernel tries zero-copy mode first.
-    pub fn bind(&mut self, interface: u32, queue: u32, config: &Config) -> io::Result<()> {
-        let address = libc::sockaddr_xdp {
-            sxdp_family: libc::AF_XDP as u16,
-            sxdp_flags: libc::XDP_USE_NEED_WAKEUP
-                | if config.xdp_zero_copy { 0 } else { libc::XDP_COPY },
-            sxdp_ifindex: interface,
-            sxdp_queue_id: queue,
-            sxdp_shared_umem_fd: 0,
-        };
-        let (fd, len) = (self.socket.as_raw_fd(), size_of_val(&address) as libc::socklen_t);
-        while_busy(RELEASE_TIME, || {
-            // SAFETY: the kernel reads `len` bytes of `address`, during the call.
-            Ok(nix::errno::Errno::result(unsafe {
-                libc::bind(fd, (&raw const address).cast(), len)
-            })?)
-        })?;
-        let options: u32 = get_option(&self.socket, SOL_XDP, libc::XDP_OPTIONS)?;
-        self.zero_copy = options & libc::XDP_OPTIONS_ZEROCOPY != 0;
-        if config.xdp_busy_poll {
-            set_option(&self.socket, SOL_SOCKET, libc::SO_PREFER_BUSY_POLL, 1)?;
-            set_option(&self.socket, SOL_SOCKET, libc::SO_BUSY_POLL, BUSY_POLL_MICROSECONDS)?;
-            set_option(&self.socket, SOL_SOCKET, libc::SO_BUSY_POLL_BUDGET, FRAMES_PER_TURN)?;
-        }
-        Ok(())
+    /// Has the driver run from [`Queue::prompt_receive`], rather than from interrupts.
+    pub fn enable_busy_poll(&self) -> io::Result<()> {
+        set_option(&self.socket, SOL_SOCKET, libc::SO_PREFER_BUSY_POLL, 1)?;
+        set_option(&self.socket, SOL_SOCKET, libc::SO_BUSY_POLL, BUSY_POLL_MICROSECONDS)?;
+        set_option(&self.socket, SOL_SOCKET, libc::SO_BUSY_POLL_BUDGET, FRAMES_PER_TURN)
+    }
+
+    #[inline]
+    pub fn is_stalled(&self) -> bool {
+        self.stall.is_stalled()
     }
 
     pub fn has_input(&self) -> bool {
@@ -158,7 +133,7 @@ impl Queue {
             let xdp_desc { addr, len, .. } = self.receive.pop();
             // SAFETY: the kernel has handed over the frame, until the fill ring is next published.
             visit(unsafe { self.frames.slice(addr as usize, len as usize) });
-            self.fill.push(addr & !(self.frame_size.0 as u64 - 1));
+            self.fill.push(addr & !(self.chunk_bytes as u64 - 1));
             bytes += len as usize;
             if bytes >= TURN_BYTES {
                 break;
@@ -168,6 +143,7 @@ impl Queue {
             self.receive.release_popped();
             self.fill.publish_pushed();
         }
+        self.quota.grant(|| self.mode.quota().saturating_sub(self.receive.available()));
     }
 
     pub fn idle_frames(&self) -> usize {
@@ -179,7 +155,7 @@ impl Queue {
     pub fn push(&mut self, build: impl FnOnce(&mut [u8]) -> usize) {
         let Some(addr) = self.idle.pop() else { return };
         // SAFETY: the kernel does not hold an idle frame.
-        let len = build(unsafe { self.frames.slice(addr as usize, self.frame_size.0) });
+        let len = build(unsafe { self.frames.slice(addr as usize, self.chunk_bytes) });
         self.send.push(xdp_desc { addr, len: len as u32, options: 0 });
     }
 
@@ -191,7 +167,7 @@ impl Queue {
     /// Sends what is queued and takes back what has left. Returns how many the device dropped.
     pub fn flush(&mut self) -> u64 {
         if self.idle.len() == SEND_FRAMES as usize {
-            self.stalled = false;
+            self.stall.handle_completion();
             return 0;
         }
         self.send.publish_pushed();
@@ -209,26 +185,45 @@ impl Queue {
                 Some(libc::EBUSY) => dropped += u64::from(self.send.untaken() < backlog),
                 Some(_) => failed = true,
             }
-            if self.zero_copy || self.send.untaken() == backlog {
+            if self.mode == Mode::ZeroCopy || self.send.untaken() == backlog {
                 break;
             }
         }
         let completed = self.completions.available();
         self.idle.extend((0..completed).map(|_| self.completions.pop()));
         self.completions.release_popped();
-        if completed > 0 {
-            self.waiting_since = None;
+        if failed {
+            self.stall.handle_failure();
+        } else if completed > 0 {
+            self.stall.handle_completion();
+        } else {
+            let progress = Progress { taken: self.send.taken(), has_backlog: self.has_backlog() };
+            self.stall.handle_wait(Instant::now(), progress);
         }
-        self.stalled = failed
-            || completed == 0
-                && (self.stalled
-                    || self.waiting_since.get_or_insert_with(Instant::now).elapsed() > STALL_TIME);
         dropped
     }
 
-    /// What the kernel has dropped for want of a frame or of room in the ring.
+    /// What the kernel has dropped at the quota, or for want of a frame or of room in the ring.
     pub fn kernel_drops(&self) -> u64 {
         let statistics = get_option::<[u64; 6]>(&self.socket, SOL_XDP, libc::XDP_STATISTICS);
-        statistics.map_or(0, |[no_frame, _, _, ring_full, ..]| no_frame + ring_full)
+        self.quota.dropped()
+            + statistics.map_or(0, |[no_frame, _, _, ring_full, ..]| no_frame + ring_full)
     }
+}
+
+fn bind(socket: &Socket, interface: u32, queue: u32, mode: Mode) -> io::Result<()> {
+    let address = libc::sockaddr_xdp {
+        sxdp_family: libc::AF_XDP as u16,
+        sxdp_flags: libc::XDP_USE_NEED_WAKEUP
+            | if mode == Mode::ZeroCopy { libc::XDP_ZEROCOPY } else { libc::XDP_COPY },
+        sxdp_ifindex: interface,
+        sxdp_queue_id: queue,
+        sxdp_shared_umem_fd: 0,
+    };
+    let (fd, len) = (socket.as_raw_fd(), size_of_val(&address) as libc::socklen_t);
+    while_busy(RELEASE_TIME, || {
+        // SAFETY: the kernel reads `len` bytes of `address`, during the call.
+        let status = unsafe { libc::bind(fd, (&raw const address).cast(), len) };
+        Ok(nix::errno::Errno::result(status).map(drop)?)
+    })
 }

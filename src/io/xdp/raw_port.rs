@@ -6,11 +6,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use super::filter::Filter;
 use super::frame::{self, Path};
+use super::mode::Mode;
 use super::netlink::Mac;
-use super::queue::{FrameSize, Queue};
+use super::queue::Queue;
 use super::routes::Tables;
 use super::{bpf, interface};
-use crate::io::{Config, Error};
+use crate::io::Error;
 
 /// It uses the interface's first queue, and talks to one host that the kernel has already reached.
 pub(crate) struct RawPort {
@@ -29,12 +30,10 @@ impl RawPort {
             tables.refresh(link.index, true)?;
             let (route, neighbour) = tables.next_hop(peer).ok_or(io::ErrorKind::HostUnreachable)?;
             let endpoints: Vec<_> = ips.iter().map(|&ip| (SocketAddr::new(ip, port), 0)).collect();
-            let frame_size = FrameSize::for_mtu(link.mtu);
-            let filter = Filter::load(&endpoints, 1, frame_size.longest_frame(), false)?;
-            let _link = bpf::attach(&filter.program, link.index)?;
-            let mut queue = Queue::open(frame_size)?;
-            queue.bind(link.index, 0, &Config::default())?;
-            filter.connect(0, &queue.socket)?;
+            let longest = Mode::Copy.longest_frame(link.mtu);
+            let filter = Filter::load(link.index, &endpoints, 1, longest, false)?;
+            let _link = bpf::attach(&filter.program, link.index, false)?;
+            let queue = Queue::open(&link, 0, Mode::Copy, &filter)?;
             io::Result::Ok(Self {
                 _link,
                 _filter: filter,

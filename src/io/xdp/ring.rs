@@ -69,7 +69,13 @@ impl<T: Copy> Ring<T> {
     /// How many pushed entries the kernel has yet to take.
     #[inline]
     pub fn untaken(&self) -> u32 {
-        self.position.wrapping_sub(self.word(self.layout.consumer).load(Acquire))
+        self.position.wrapping_sub(self.taken())
+    }
+
+    /// How many pushed entries the kernel has ever taken, wrapping.
+    #[inline]
+    pub fn taken(&self) -> u32 {
+        self.word(self.layout.consumer).load(Acquire)
     }
 
     /// How many entries there are to pop.

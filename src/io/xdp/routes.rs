@@ -3,8 +3,9 @@
 //! It answers only for plain unicast routes over one interface. Whatever else the kernel can do
 //! (other interfaces, multipath, tunnels, policy rules, address resolution) is left to the kernel.
 
+use std::collections::BTreeSet;
 use std::io::{self, Read};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
@@ -219,6 +220,17 @@ impl Tables {
     pub fn next_hop(&self, to: IpAddr) -> Option<(&Route, &Neighbour)> {
         let route = self.routes.find(to)?;
         Some((route, self.neighbours.get(&(route.link, bits(route.gateway.unwrap_or(to))))?))
+    }
+
+    /// The gateways, and then the other known neighbours, each with its link.
+    pub fn adjacent_hosts(&self) -> Vec<(u32, IpAddr)> {
+        let routes = self.routes.0.iter().flatten().flat_map(|(_, level)| level.values());
+        let gateway =
+            |(_, route): &(u64, Option<Route>)| route.and_then(|it| Some((it.link, it.gateway?)));
+        let gateways: BTreeSet<_> = routes.filter_map(gateway).collect();
+        let neighbours = self.neighbours.keys();
+        let others = neighbours.map(|&(link, ip)| (link, Ipv6Addr::from_bits(ip).to_canonical()));
+        gateways.iter().copied().chain(others.filter(|host| !gateways.contains(host))).collect()
     }
 
     pub fn refresh(&mut self, interface: u32, routes_too: bool) -> io::Result<()> {
