@@ -169,7 +169,10 @@ impl Operation {
                 implied_port: port.is_none(),
                 token,
             },
-            (Request::Put(item, cas), Purpose::Write(_)) => Query::Put { item, cas: *cas, token },
+            (Request::Put(item, cas), Purpose::Write(_)) => {
+                // BEP 44: a node that returned no item should not be sent `cas`.
+                Query::Put { item, cas: cas.filter(|_| candidate.has_item), token }
+            }
             (Request::Ping(_), _) => Query::Ping { challenge: Some(&self.challenge) },
             (Request::Sample(_), _) => Query::Sample { target },
             (Request::FindNode(_), _) => {
@@ -212,6 +215,7 @@ impl Operation {
         let counts = !is_search || !rpc.shared.config.dht_enforce_ids || contact.conforms();
         let Some(candidate) = walk.answered(address, id, counts) else { return };
         candidate.token = body.token.filter(|token| token.len() <= MAX_TOKEN_LEN).map(Box::from);
+        candidate.has_item = body.value.is_some();
 
         for family in Family::BOTH {
             if is_search && (self.both_families || family == Family::of(address)) {

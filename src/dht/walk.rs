@@ -34,6 +34,8 @@ enum Progress {
 pub(super) struct Candidate {
     pub to: Addressee,
     pub token: Option<Box<[u8]>>,
+    /// Whether it answered the search with an item.
+    pub has_item: bool,
     /// Whether its answer counts toward the end of the walk.
     counts: bool,
     seat: SocketAddr,
@@ -85,6 +87,7 @@ impl Walk {
         self.insert(Candidate {
             to: Addressee { address, id, attempts: 0 },
             token: None,
+            has_item: false,
             counts: true,
             seat,
             distance,

@@ -364,6 +364,28 @@ fn a_forged_item_and_a_reply_from_another_address_are_ignored() {
 }
 
 #[test]
+fn a_put_names_the_version_to_replace_only_to_nodes_that_returned_one() {
+    let mut network = Network::new(1);
+    let puts = Rc::new(RefCell::new(Vec::new()));
+    let log = puts.clone();
+    network.mock = Box::new(move |_, to, query| {
+        let has = |field: &[u8]| memchr::memmem::find(query, field).is_some();
+        if has(b"1:q3:put") {
+            log.borrow_mut().push((to, has(b"3:casi1e")));
+        }
+        let is_holder = to == host(66);
+        let fields: &[u8] = if is_holder { b"5:token1:t1:v3:old" } else { b"5:token1:t" };
+        reply(query, name(1 + usize::from(is_holder)), &[], fields)
+    });
+    let writer = network.add(&small(host(1)), &[host(66), host(67)]);
+    let key = crate::dht::ItemKey::from_secret(&[7; 32]);
+    let item = Item::from_bytes(b"new").unwrap().sign(&key, b"", 2).unwrap();
+    network.ask(writer, Request::Put(item, Some(1)));
+    puts.borrow_mut().sort();
+    assert_eq!(*puts.borrow(), [(host(66), true), (host(67), false)]);
+}
+
+#[test]
 fn a_search_keeps_three_queries_in_flight_and_requests_queue_up_to_a_limit() {
     let mut network = Network::plain(40);
     let sent = |network: &Network| network.hosts[0].shards[0].stats().traffic.queries_sent;
