@@ -73,8 +73,10 @@ pub struct KeyUse {
 pub struct ShardStatus {
     /// Its number.
     pub shard: usize,
-    /// The CPU that it is pinned to.
+    /// The CPU that it is running on.
     pub cpu: usize,
+    /// Whether it is tied to that CPU.
+    pub pinned: bool,
     /// Its backend and offloads.
     pub io: Description,
     /// The CPU time that it has used.
@@ -136,6 +138,7 @@ impl Snapshot {
             status.shards.push(ShardStatus {
                 shard: each.shard,
                 cpu: each.cpu,
+                pinned: each.pinned,
                 io: each.io,
                 busy_seconds: each.busy_seconds,
                 queues: each.queues,

@@ -82,8 +82,8 @@ struct OneNode {
 
 #[derive(clap::Args)]
 struct Torrent {
-    /// 40 hex digits, or a magnet link that holds them
-    #[arg(value_name = "INFOHASH", value_parser = parse_info_hash)]
+    /// 40 hex digits, 32 of base32, or a magnet link that holds them
+    #[arg(value_name = "INFOHASH", value_parser = super::magnet::info_hash)]
     info_hash: Id,
 }
 
@@ -110,13 +110,6 @@ struct Put {
 
 fn parse_host(text: &str) -> Result<HostPort, String> {
     HostPort::parse(text.trim())
-}
-
-fn parse_info_hash(text: &str) -> Result<Id, String> {
-    let text = text.to_ascii_lowercase();
-    let linked = text.split_once("urn:btih:").and_then(|(_, rest)| rest.split('&').next());
-    let expected = "expected 40 hex digits, or a magnet link that holds them";
-    linked.unwrap_or(&text).parse().map_err(|_| expected.to_owned())
 }
 
 /// An answer, in both its forms.

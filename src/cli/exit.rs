@@ -3,8 +3,9 @@
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
-use clap::error::ErrorKind as Refusal;
+use clap::error::{ContextValue, ErrorKind as Refusal};
 
+use super::secrets;
 use crate::settings::Invalid;
 
 const FAILED: u8 = 1;
@@ -32,7 +33,12 @@ pub(super) fn after_parsing(refusal: &clap::Error) -> ExitCode {
         refusal.exit();
     }
     // Clap writes paragraphs: the fault, any tips, then the usage and a pointer to the help.
-    let text = refusal.render().to_string();
+    let mut text = refusal.render().to_string();
+    for (_, quoted) in refusal.context() {
+        if let ContextValue::String(value) = quoted {
+            text = text.replace(value, &secrets::conceal(value));
+        }
+    }
     let paragraphs = text.trim_start_matches("error: ").split("\n\n");
     let sentences: Vec<String> = paragraphs
         .take_while(|text| !text.starts_with("Usage:") && !text.starts_with("For more"))
@@ -43,7 +49,7 @@ pub(super) fn after_parsing(refusal: &clap::Error) -> ExitCode {
 
 fn fail(reason: &str, status: u8) -> ExitCode {
     // With stderr closed there is nobody left to tell; the status still says it.
-    let _ = writeln!(std::io::stderr(), "bruit: {}", printable(reason));
+    let _ = writeln!(std::io::stderr(), "bruit: {}", printable(&secrets::scrub(reason)));
     ExitCode::from(status)
 }
 

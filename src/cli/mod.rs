@@ -8,10 +8,13 @@ mod doctor;
 mod exit;
 mod keygen;
 mod logs;
+mod magnet;
 mod memory;
 mod publish;
 mod remote;
 mod run;
+mod secrets;
+mod signals;
 mod sim;
 mod status;
 mod subscribe;
@@ -71,6 +74,9 @@ enum Command {
 
 impl Command {
     fn run(self) -> anyhow::Result<()> {
+        if !matches!(self, Self::Run(_) | Self::Top(_)) {
+            signals::end_as_usual()?;
+        }
         match self {
             Self::Run(sources) => run::run(sources),
             Self::Keygen(args) => keygen::run(&args),

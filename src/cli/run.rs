@@ -1,6 +1,5 @@
 //! `bruit run`: a node, and the process around it.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -8,12 +7,13 @@ use anyhow::{Context, bail};
 use crossbeam::channel::{self, Receiver};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tracing::field::display;
 
 use super::config::{Config, Origins, Sources};
 use super::logs::Logs;
 use super::memory;
+use super::secrets;
+use super::signals::{self, Request};
 use crate::admin::{self, Admin, SHARD_PATIENCE, control};
 use crate::node::{self, Node};
 use crate::settings::{Settings, Size};
@@ -34,9 +34,9 @@ struct Process {
 pub fn run(sources: Sources) -> anyhow::Result<()> {
     memory::purge_promptly();
     let huge_pages = memory::Withheld::new();
-    let (config, origins) = sources.load()?;
     // From here on a signal waits its turn: one that comes during start-up still ends in a drain.
-    let signals = catch_signals().context("cannot catch signals")?;
+    let signals = signals::requests().context("cannot catch signals")?;
+    let (config, origins) = sources.load()?;
     let logs = Logs::install(&config.logs)?;
     let outcome = Process::start(sources, config, &origins, logs.clone()).and_then(|process| {
         let outcome = process.supervise(&signals, huge_pages);
@@ -45,21 +45,6 @@ pub fn run(sources: Sources) -> anyhow::Result<()> {
     });
     logs.flush();
     outcome
-}
-
-fn catch_signals() -> std::io::Result<Receiver<i32>> {
-    // A second Ctrl-C ends the process at once. A second SIGTERM, which supervisors send, does not.
-    let interrupted = Arc::new(AtomicBool::new(false));
-    signal_hook::flag::register_conditional_default(SIGINT, interrupted.clone())?;
-    let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGTERM])?;
-    let (sender, receiver) = channel::bounded(4);
-    std::thread::Builder::new().name("bruit-signals".to_owned()).spawn(move || {
-        signals.forever().try_for_each(|signal| {
-            interrupted.fetch_or(signal == SIGINT, Ordering::SeqCst);
-            sender.send(signal)
-        })
-    })?;
-    Ok(receiver)
 }
 
 /// Tells systemd, if it started the process and asked to be told.
@@ -157,7 +142,7 @@ impl Process {
     /// Returns when the process is to stop.
     fn supervise(
         &self,
-        signals: &Receiver<i32>,
+        signals: &Receiver<Request>,
         mut huge_pages: Option<memory::Withheld>,
     ) -> anyhow::Result<()> {
         let node = &self.admin.node;
@@ -177,8 +162,8 @@ impl Process {
             }
             memory::purge();
             match signals.recv_timeout(TICK) {
-                Ok(SIGHUP) => self.reload(),
-                Ok(_) => return Ok(()),
+                Ok(Request::Reload) => self.reload(),
+                Ok(Request::Drain) => return Ok(()),
                 Err(_) if !node.is_running() => bail!("a shard has failed"),
                 Err(_) => {}
             }
@@ -196,7 +181,7 @@ impl Process {
         if let Ok(now) = NotifyState::monotonic_usec_now() {
             notify(&[NotifyState::Reloading, now]);
         }
-        let outcome = self.apply_sources().map_err(|error| format!("{error:#}"));
+        let outcome = self.apply_sources().map_err(|error| secrets::scrub(&format!("{error:#}")));
         self.admin.set_reload_error(outcome.as_ref().err().cloned());
         match outcome {
             Ok(ignored) if ignored.is_empty() => tracing::info!("reloaded"),

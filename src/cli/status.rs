@@ -103,9 +103,10 @@ fn summary(status: &Status) -> Vec<Vec<String>> {
         (
             "io",
             format!(
-                "{} on CPU {}",
+                "{} on CPU {}{}",
                 io(status),
-                listed(status.shards.iter().map(|shard| shard.cpu.to_string()))
+                listed(status.shards.iter().map(|shard| shard.cpu.to_string())),
+                if status.shards.iter().all(|shard| shard.pinned) { "" } else { ", not pinned" }
             ),
         ),
         (

@@ -371,9 +371,9 @@ impl Lane {
         self.phase == Phase::Leaving && !self.links.has_closing()
     }
 
-    /// Whether the lane has a neighbour, or needs none.
+    /// Whether the lane has a neighbour, needs none, or is a seed that has waited in vain for the others.
     pub fn is_ready(&self) -> bool {
-        self.membership.is_ready()
+        self.membership.is_ready() || self.membership.may_be_first() && !self.is_joining()
     }
 
     /// One look at the lane.

@@ -4,7 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::cpus::{self, CpuList};
+use super::advertise::Advertise;
+use super::cpus::{self, CpuList, Pin, Placement};
 use super::secrets;
 use crate::settings::{HostPort, Invalid, Settings, Value, settings};
 use crate::{client, gossip, health, io};
@@ -34,9 +35,9 @@ settings! {
     pub struct NodeConfig {
         /// Where gossip listens, on UDP and TCP. Anything but loopback needs a key file.
         listen: SocketAddr = SocketAddr::from(([127, 0, 0, 1], 7740)),
-        /// Where peers reach this node, if a port mapping or NAT is in between.
+        /// Where peers reach this node, if a port mapping or NAT is in between. A name is resolved at the start.
         /// With off, they use the address that they see and the port that it listens on.
-        advertise: Option<SocketAddr> = None,
+        advertise: Option<Advertise> = None,
         /// A node through which to join the cluster. Names are resolved afresh on each try.
         seed: Vec<HostPort> = Vec::new(),
         /// Cluster keys, one a line: the first is used, and all are accepted.
@@ -45,10 +46,13 @@ settings! {
         gateway: Vec<HostPort> = Vec::new(),
         /// Keys that admit gateways, one a line. Both ends need one.
         gateway_key_file: Option<PathBuf> = None,
-        /// Threads, each pinned to a CPU. With off: one for each allowed CPU, and at most one for each lane.
+        /// Threads that forward messages. With off: one for each allowed CPU, and at most one for each lane.
         shards: Option<usize> = None,
         /// The CPUs to run shards on, such as 2,4-7. With off: those that the process is allowed.
         cpus: Option<CpuList> = None,
+        /// Whether each shard is tied to one CPU. With auto it is, unless the node has a CPU quota
+        /// and no CPU set of its own.
+        pin: Pin = Pin::Auto,
         /// Where the node keeps its key, the block log and DHT contacts. With off, it stores nothing
         /// and has a new id at each start.
         data_dir: Option<PathBuf> = None,
@@ -101,8 +105,8 @@ impl Config {
         Ok(())
     }
 
-    /// The CPU that each shard would run on.
-    pub(crate) fn cpus(&self) -> Result<Vec<usize>, Invalid> {
+    /// Where the shards would run.
+    pub(crate) fn placement(&self) -> Result<Placement, Invalid> {
         cpus::choose(&self.node, self.gossip.lanes)
     }
 
@@ -121,7 +125,7 @@ impl Config {
 impl NodeConfig {
     pub(super) fn check_addresses(&self) -> Result<(), Invalid> {
         let mut addresses = vec![("listen", self.listen)];
-        addresses.extend(self.advertise.map(|address| ("advertise", address)));
+        addresses.extend(self.advertised_address().map(|address| ("advertise", address)));
         for (name, peers) in [("seed", &self.seed), ("gateway", &self.gateway)] {
             for peer in peers {
                 HostPort::parse(&peer.to_string()).map_err(|reason| invalid(name, reason))?;
@@ -146,10 +150,16 @@ impl NodeConfig {
         Ok(())
     }
 
-    /// The address that peers are told, given the one that was bound. Port 0 stands for the bound port.
+    fn advertised_address(&self) -> Option<SocketAddr> {
+        self.advertise.as_ref()?.address()
+    }
+
+    /// The address that peers are told, given the one that was bound. Port 0 stands for the bound
+    /// port. Until an advertised name is resolved, only the port is right.
     pub(super) fn advertised(&self, bound: SocketAddr) -> SocketAddr {
-        let address = self.advertise.unwrap_or(bound);
-        let port = if address.port() == 0 { bound.port() } else { address.port() };
+        let address = self.advertised_address().unwrap_or(bound);
+        let port = self.advertise.as_ref().map(Advertise::port).filter(|&port| port != 0);
+        let port = port.unwrap_or(bound.port());
         SocketAddr::new(address.ip().to_canonical(), port)
     }
 

@@ -4,7 +4,29 @@ use std::num::NonZero;
 use std::thread::available_parallelism;
 
 use super::config::{NodeConfig, invalid};
-use crate::settings::{Invalid, Value};
+use crate::settings::{Invalid, Value, choice};
+
+choice! {
+    /// When each shard is tied to one CPU.
+    pub enum Pin {
+        /// Unless the node shares its CPUs under a quota, as containers do.
+        Auto = "auto",
+        /// Even then.
+        Always = "always",
+        /// Never.
+        Off = "off",
+    }
+}
+
+/// Where a node's shards run.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Placement {
+    /// The CPU that each shard is pinned to, if it is.
+    pub shards: Vec<Option<usize>>,
+    /// Whether a quota gives it less than the CPUs that it may run on, and no `cpus` are named.
+    /// Every such node on a host would choose the same first CPUs.
+    pub shares_cpus: bool,
+}
 
 /// CPU numbers, written as `2,4-7`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,8 +55,7 @@ impl Value for CpuList {
     }
 }
 
-/// The CPU of each shard.
-pub(super) fn choose(config: &NodeConfig, lanes: u8) -> Result<Vec<usize>, Invalid> {
+pub(super) fn choose(config: &NodeConfig, lanes: u8) -> Result<Placement, Invalid> {
     let allowed = core_affinity::get_core_ids().unwrap_or_default();
     let allowed: Vec<usize> = allowed.into_iter().map(|core| core.id).collect();
     // A container's CPU quota may be worth fewer cores than it is allowed to run on.
@@ -47,7 +68,11 @@ fn assign(
     lanes: usize,
     allowed: &[usize],
     quota: usize,
-) -> Result<Vec<usize>, Invalid> {
+) -> Result<Placement, Invalid> {
+    if config.pin == Pin::Off && config.cpus.is_some() {
+        let fix = "remove one of the two, or confine the process with taskset or a CPU set";
+        return Err(invalid("cpus", format!("pins the shards, but pin is off: {fix}")));
+    }
     let (cpus, quota) = match &config.cpus {
         Some(CpuList(cpus)) => (cpus.as_slice(), cpus.len()),
         None => (allowed, quota),
@@ -67,7 +92,10 @@ fn assign(
         let reason = format!("{shards} is not between 1 and the number of lanes, {lanes}");
         return Err(invalid("shards", reason));
     }
-    Ok(cpus.iter().copied().cycle().take(shards).collect())
+    let shares_cpus = quota < cpus.len();
+    let is_pinned = config.pin == Pin::Always || config.pin == Pin::Auto && !shares_cpus;
+    let shards = cpus.iter().cycle().take(shards).map(|&cpu| is_pinned.then_some(cpu)).collect();
+    Ok(Placement { shards, shares_cpus })
 }
 
 #[cfg(test)]
@@ -81,11 +109,26 @@ mod tests {
 
     #[test]
     fn shards_follow_the_allowed_cpus_the_quota_and_the_lanes() {
-        assert_eq!(assign(&config(None, None), 8, &[2, 5], 2), Ok(vec![2, 5]));
-        assert_eq!(assign(&config(None, None), 8, &[2, 5, 6], 1), Ok(vec![2]));
-        assert_eq!(assign(&config(None, None), 2, &[2, 5, 6], 3), Ok(vec![2, 5]));
-        assert_eq!(assign(&config(None, Some("6,2")), 8, &[2, 5, 6], 1), Ok(vec![6, 2]));
-        assert_eq!(assign(&config(Some(3), None), 8, &[2, 5], 2), Ok(vec![2, 5, 2]));
+        let cpus = |config, lanes, allowed: &[usize], quota| -> Vec<usize> {
+            let always = NodeConfig { pin: Pin::Always, ..config };
+            assign(&always, lanes, allowed, quota).unwrap().shards.into_iter().flatten().collect()
+        };
+        assert_eq!(cpus(config(None, None), 8, &[2, 5], 2), [2, 5]);
+        assert_eq!(cpus(config(None, None), 8, &[2, 5, 6], 1), [2]);
+        assert_eq!(cpus(config(None, None), 2, &[2, 5, 6], 3), [2, 5]);
+        assert_eq!(cpus(config(None, Some("6,2")), 8, &[2, 5, 6], 1), [6, 2]);
+        assert_eq!(cpus(config(Some(3), None), 8, &[2, 5], 2), [2, 5, 2]);
+    }
+
+    #[test]
+    fn shards_are_pinned_unless_a_quota_makes_the_node_share_its_cpus() {
+        let shards = |config, quota| assign(&config, 8, &[2, 5], quota).map(|it| it.shards);
+        assert_eq!(shards(config(None, None), 1), Ok(vec![None]));
+        assert_eq!(shards(config(None, None), 2), Ok(vec![Some(2), Some(5)]));
+        assert_eq!(shards(config(None, Some("5")), 1), Ok(vec![Some(5)]));
+        let off = |cpus| NodeConfig { pin: Pin::Off, ..config(None, cpus) };
+        assert_eq!(shards(off(None), 2), Ok(vec![None, None]));
+        assert_eq!(shards(off(Some("5")), 2).unwrap_err().name, "cpus");
     }
 
     #[test]

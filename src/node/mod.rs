@@ -1,5 +1,6 @@
 //! A whole node: its config, its start-up, and the handle through which a program uses it.
 
+mod advertise;
 mod api;
 mod client;
 mod config;
@@ -25,9 +26,11 @@ pub use crate::shard::dlt::Ledger;
 pub use crate::shard::{Gauge, Queue, ShardReport, Unresponsive};
 use crate::shard::{Lookup, Shards};
 use crate::time::Tick;
+pub use advertise::Advertise;
 pub use api::{Event, PublishError, Publisher, Subscription};
 pub use config::{Config, NodeConfig};
-pub use cpus::CpuList;
+pub(crate) use cpus::Placement;
+pub use cpus::{CpuList, Pin};
 pub use dht::{Dht, DhtError};
 use faces::Faces;
 pub use report::{Addresses, BanStatus, Report};
@@ -185,7 +188,7 @@ impl Node {
         config.check()?;
         let mut state = self.state();
         // The new keys must suit the addresses that are in use, whatever the new config says.
-        let NodeConfig { listen, advertise, .. } = state.config.node;
+        let NodeConfig { listen, advertise, .. } = state.config.node.clone();
         NodeConfig { listen, advertise, ..config.node.clone() }.check_addresses()?;
         let discovery = state.faces.as_ref().and_then(Faces::discovery);
         let contacts =

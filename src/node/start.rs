@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::api::Api;
 use super::config::{NodeConfig, is_loopback};
 use super::faces::{Faces, Site};
-use super::{Addresses, Config, Error, HostPort, Node, State, cpus, secrets};
+use super::{Addresses, Config, Error, HostPort, Node, State, secrets};
 use crate::dedup::Table;
 use crate::gossip::{Identity, Message, NodeId, Profile};
 use crate::io::{Udp, Waker, socket};
@@ -55,8 +55,8 @@ impl Builder {
     pub fn start(self) -> Result<Node, Error> {
         let Self { config, hook, chain, lookup } = self;
         config.check()?;
-        let own = &config.node;
-        let cpus = cpus::choose(own, config.gossip.lanes)?;
+        let own = &with_advertised_address(&config, &lookup)?;
+        let cpus = config.placement()?.shards;
         let port = socket::listen(own.listen, cpus.len(), &config.io)?;
         let (identity, directory_lock) = match &own.data_dir {
             None => (Identity::generate(), None),
@@ -112,6 +112,17 @@ impl Builder {
             state: Mutex::new(state),
         })
     }
+}
+
+/// The node's settings, with any name that it advertises resolved.
+fn with_advertised_address(config: &Config, lookup: &Lookup) -> Result<NodeConfig, Error> {
+    let mut own = config.node.clone();
+    let lookup = if own.key_file.is_none() { &loopback_only(lookup.clone()) } else { lookup };
+    if let Some(advertise) = &own.advertise {
+        let address = advertise.resolve(own.listen, lookup, config.gossip.join_wait);
+        own.advertise = Some(address.map_err(Error::during("resolve the advertised name"))?.into());
+    }
+    Ok(own)
 }
 
 /// Reads the key files and starts to resolve the seeds and gateways.

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use core_affinity::CoreId;
 use crossbeam::channel::{self, Receiver};
 
+use super::events::EventLog;
 use super::greeter::Greeter;
 use super::keys::KeyFilter;
 use super::lanes::{Contacts, Lanes};
@@ -47,15 +48,15 @@ pub(crate) struct Builder {
 
 #[derive(Default)]
 struct Plan {
-    cpu: usize,
+    cpu: Option<usize>,
     owners: Owners,
     services: Vec<Box<dyn Service>>,
     lanes: Vec<(u8, Sockets)>,
 }
 
 impl Builder {
-    /// A shard for each entry of `cpus`.
-    pub fn new(cpus: &[usize], config: &io::Config) -> Result<Self, Error> {
+    /// A shard for each entry of `cpus`, pinned to it unless it is `None`.
+    pub fn new(cpus: &[Option<usize>], config: &io::Config) -> Result<Self, Error> {
         Ok(Self {
             config: config.clone(),
             setups: cpus.iter().map(|_| Setup::new(config)).collect::<Result<_, _>>()?,
@@ -122,7 +123,7 @@ impl Builder {
         let ready_lanes = Arc::<AtomicU64>::default();
         let mut shards =
             Shards { mailboxes, threads: Mutex::default(), ready_lanes, lane_count, clock };
-        let mut listener = Some(port.tcp);
+        let (mut listener, log) = (Some(port.tcp), EventLog::default());
         let parts = self.plans.into_iter().zip(self.setups).zip(commands).zip(bus::ports(&wakers));
         for (shard, (((plan, setup), commands), port)) in parts.enumerate() {
             let now = clock.now();
@@ -137,6 +138,7 @@ impl Builder {
                 contacts.clone(),
                 screener.transpose().map_err(no_thread)?,
                 shards.ready_lanes.clone(),
+                log.clone(),
             );
             let keys = KeyFilter::new(recent_keys.clone());
             let router = Router {
@@ -167,7 +169,7 @@ struct Launch {
     commands: Receiver<Command>,
     listener: Option<TcpListener>,
     clock: Clock,
-    cpu: usize,
+    cpu: Option<usize>,
 }
 
 impl Launch {
@@ -176,7 +178,7 @@ impl Launch {
         let (started, outcome) = channel::bounded(1);
         let shard = router.shard;
         let run = move || {
-            if !core_affinity::set_for_current(CoreId { id: cpu }) {
+            if cpu.is_some_and(|id| !core_affinity::set_for_current(CoreId { id })) {
                 tracing::warn!(shard, cpu, "cannot pin a shard, so it runs on any allowed CPU");
             }
             let mut driver = match setup.start() {

@@ -1,5 +1,8 @@
 //! Logs what happens on a shard's lanes, without letting peers flood the log.
 
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use tracing::{debug, info, warn};
@@ -10,9 +13,12 @@ use crate::time::Tick;
 /// A line of one kind is earned this often, and this many can be saved up.
 const LINE_INTERVAL: Duration = Duration::from_secs(1);
 const BURST_LINES: u32 = 20;
+/// How long a warning stands for the same one on other lanes, and on later tries.
+const REPEAT_INTERVAL: Duration = Duration::from_secs(60);
+const MAX_RECENT: usize = 1024;
 
 /// The lines that one kind of event may still write.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Allowance {
     spent_until: Tick,
 }
@@ -27,8 +33,41 @@ impl Allowance {
     }
 }
 
-/// Every kind is counted too, so a line that is left out loses only the details.
+/// The warnings that any of a node's shards has written lately: about whom, what, and until when.
 #[derive(Default)]
+struct Recent(HashMap<(IpAddr, String), Tick>);
+
+impl Recent {
+    fn is_news(&mut self, now: Tick, event: &Event) -> bool {
+        let (address, what) = match event {
+            Event::Up(peer) => {
+                // The next trouble with that host is news again.
+                self.0.retain(|(ip, _), _| *ip != peer.address.ip());
+                return true;
+            }
+            Event::Down(peer, reason) => (peer.address, format!("{} {reason}", peer.id)),
+            Event::Suspected(peer) => (peer.address, format!("{} quiet", peer.id)),
+            Event::Moved(peer, bearer) => (peer.address, format!("{} {bearer}", peer.id)),
+            // Each lane of the peer dials from a port of its own.
+            Event::Refused { address, reason } => (*address, reason.clone()),
+            Event::Unreachable { address, reason } => (*address, format!("{address} {reason}")),
+            _ => return true,
+        };
+        if self.0.len() >= MAX_RECENT {
+            self.0.clear();
+        }
+        let until = self.0.entry((address.ip(), what)).or_default();
+        let is_news = *until <= now;
+        if is_news {
+            *until = now + REPEAT_INTERVAL;
+        }
+        is_news
+    }
+}
+
+/// Every kind is counted too, so a line that is left out loses only the details. Each shard has a
+/// clone, and a warning that one has written the others leave out.
+#[derive(Clone, Default)]
 pub(super) struct EventLog {
     ups: Allowance,
     downs: Allowance,
@@ -36,10 +75,14 @@ pub(super) struct EventLog {
     refusals: Allowance,
     failed_dials: Allowance,
     gaps: Allowance,
+    recent: Arc<Mutex<Recent>>,
 }
 
 impl EventLog {
     pub fn event(&mut self, now: Tick, lane: u8, event: &Event) {
+        if !self.recent.lock().unwrap_or_else(PoisonError::into_inner).is_news(now, event) {
+            return;
+        }
         match event {
             Event::Up(peer) if self.ups.take(now) => {
                 let (address, cluster) = (peer.address, peer.cluster.as_str());
@@ -70,7 +113,7 @@ impl EventLog {
                 warn!(lane, %address, reason = reason.as_str(), "link refused");
             }
             Event::Unreachable { address, reason } if self.failed_dials.take(now) => {
-                warn!(lane, %address, reason, "cannot reach a seed or gateway");
+                warn!(%address, reason, "cannot reach a seed or gateway");
             }
             _ => {}
         }

@@ -66,6 +66,7 @@ impl Lanes {
         contacts: Contacts,
         screener: Option<Screener>,
         ready: Arc<AtomicU64>,
+        log: EventLog,
     ) -> Self {
         let mut slots = [None; 256];
         for (slot, (index, _)) in (0..).zip(&lanes) {
@@ -90,7 +91,7 @@ impl Lanes {
             next_unban: Tick::NEVER,
             screener,
             ready,
-            log: EventLog::default(),
+            log,
             failed_dials: Vec::new(),
         }
     }

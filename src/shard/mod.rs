@@ -68,7 +68,7 @@ struct Shard {
     router: Router,
     commands: Receiver<Command>,
     clock: Clock,
-    cpu: usize,
+    cpu: Option<usize>,
     /// Set to end the loop. Streams have until then to send what is left.
     stop_by: Option<Tick>,
 }
@@ -130,7 +130,8 @@ impl Shard {
         let busy = ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default();
         let mut report = ShardReport {
             shard: router.shard,
-            cpu: self.cpu,
+            cpu: self.cpu.or(nix::sched::sched_getcpu().ok()).unwrap_or(0),
+            pinned: self.cpu.is_some(),
             io: self.driver.describe(),
             busy_seconds: busy.as_secs_f64(),
             lanes: Vec::new(),

@@ -8,12 +8,14 @@ use std::sync::{Arc, RwLock};
 use std::thread;
 use std::time::Duration;
 
-use crossbeam::channel::{self, Sender};
+use crossbeam::channel::{self, RecvTimeoutError, Sender};
 
 use crate::io::Waker;
 
 /// Many lanes ask at about the same time, and one lookup serves them all.
 const LOOKUP_SPACING: Duration = Duration::from_millis(500);
+/// A node whose seed's name lists only itself never asks again, yet the name may come to list others.
+const LOOKUP_INTERVAL: Duration = Duration::from_secs(30);
 const MAX_ADDRESSES_PER_NAME: usize = 256;
 
 /// Finds the addresses of a `HOST:PORT`. It may take long.
@@ -56,16 +58,17 @@ impl Names {
             let (asker, asked) = channel::bounded(1);
             let (answers, lookup, name) = (answers.clone(), lookup.clone(), name.clone());
             thread::Builder::new().name("bruit-names".to_owned()).spawn(move || {
+                let mut last_error = None;
                 loop {
                     // After a failure the last good answer stands.
-                    match lookup(&name) {
-                        Ok(found) => answers.set(index, found),
-                        Err(error) => {
-                            tracing::warn!(name = name.as_str(), %error, "cannot resolve a name")
-                        }
+                    let outcome = lookup(&name).map(|found| answers.set(index, found));
+                    let error = outcome.err().map(|error| error.to_string());
+                    if error.is_some() && error != last_error {
+                        tracing::warn!(name = name.as_str(), error, "cannot resolve a name");
                     }
+                    last_error = error;
                     thread::sleep(LOOKUP_SPACING);
-                    if asked.recv().is_err() {
+                    if asked.recv_timeout(LOOKUP_INTERVAL) == Err(RecvTimeoutError::Disconnected) {
                         return;
                     }
                 }

@@ -13,8 +13,10 @@ use crate::io::Description;
 pub struct ShardReport {
     /// The shard's number.
     pub shard: usize,
-    /// The CPU that it is pinned to.
+    /// The CPU that it is running on.
     pub cpu: usize,
+    /// Whether it is tied to that CPU.
+    pub pinned: bool,
     /// The I/O backend and the offloads in use.
     pub io: Description,
     /// The CPU time that its thread has used. Its growth per second is the shard's load.

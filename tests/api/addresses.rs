@@ -77,7 +77,7 @@ fn peers_learn_the_advertised_address_and_never_the_wildcard() {
     wildcard.node.listen = "0.0.0.0:0".parse().unwrap();
     let (unreachable, _port) = silent_port();
     let mut mapped = wildcard.clone();
-    mapped.node.advertise = Some(unreachable);
+    mapped.node.advertise = Some(unreachable.into());
 
     let (wildcard, mapped) = (ready(wildcard), ready(mapped));
     let seen = SocketAddr::from(([127, 0, 0, 1], wildcard.addresses().listen.port()));
@@ -92,6 +92,27 @@ fn peers_learn_the_advertised_address_and_never_the_wildcard() {
     let mut subscription = mapped.subscribe("news").unwrap();
     late.publisher().unwrap().publish(Message::new("news", b"hello")).unwrap();
     assert_eq!(next_text(&mut subscription), "hello");
+}
+
+#[test]
+fn an_advertised_name_is_awaited_and_peers_learn_its_address() {
+    let seed = ready(config(1));
+    let mut config = joining(&seed, 1);
+    config.node.advertise = Some(bruit::node::Advertise::Name("pod-0.test".into(), 0));
+    let asked = std::sync::Once::new();
+    let late = move |_: &str| {
+        let is_known = asked.is_completed();
+        asked.call_once(|| {});
+        let found = is_known.then(|| vec![SocketAddr::from(([127, 0, 0, 9], 0))]);
+        found.ok_or(io::ErrorKind::NotFound.into())
+    };
+    let node = Node::builder(config.clone()).resolver(late).start().unwrap();
+    let address = SocketAddr::from(([127, 0, 0, 9], node.addresses().listen.port()));
+    wait_until("the seed knows the address", || addresses_of(&node, &seed).contains(&address));
+
+    config.gossip.join_wait = std::time::Duration::from_millis(100);
+    let never = Node::builder(config).resolver(|_| Err(io::ErrorKind::NotFound.into())).start();
+    assert!(never.err().unwrap().to_string().contains("advertised name: pod-0.test:0"));
 }
 
 #[test]

@@ -56,6 +56,30 @@ fn a_wrong_call_or_config_exits_with_2_and_one_line_that_points_at_it() {
 }
 
 #[test]
+fn no_refusal_prints_a_password_or_a_key() {
+    let home = tempfile::tempdir().unwrap();
+    let (url, key) = ("nats-route://user:hunter2@localhost:6222", new_key());
+    let files = [
+        format!("seed = ['{url}']"),
+        format!("seed = {url}"),
+        "seed = user:hunter2#1@localhost:6222".to_owned(),
+        "password = hunter2".to_owned(),
+        format!("key_file = '{url}'"),
+    ];
+    let files = files.iter().enumerate().map(|(n, text)| save(&home, &format!("{n}.toml"), text));
+    let mut calls: Vec<_> = files.map(|file| format!("run --config {file}")).collect();
+    for value in [url, "user:a,hunter2@localhost:1", &key[..60]] {
+        let flags = ["run --seed", "run --advertise", "doctor --gateway", "run", "dht ping", "ban"];
+        calls.extend(flags.map(|flag| format!("{flag} {value}")));
+    }
+    calls.extend(["status --admin", "run --config", ""].map(|flag| format!("{flag} {url}")));
+    for call in calls {
+        let (status, line) = refusal(&mut bruit(&call.split_whitespace().collect::<Vec<_>>()));
+        assert!(status != 0 && !line.contains("hunter2") && !line.contains(&key[20..30]), "{line}");
+    }
+}
+
+#[test]
 fn a_port_in_use_exits_with_1_and_one_line_that_names_it() {
     let node = Node::start(&["--shards=1"]);
     for face in ["listen", "client", "admin"] {
@@ -90,10 +114,10 @@ fn a_misspelt_variable_and_a_secret_that_all_can_read_get_a_warning() {
     std::fs::set_permissions(&key, PermissionsExt::from_mode(0o644)).unwrap();
     let mut run = bruit(&["run", "--listen=127.0.0.1:0", "--client=off", "--admin=off"]);
     run.env("BRUIT_SEEDS", "a:1").env("BRUIT_SERVICE_HOST", "a").env("BRUIT_KEY_FILE", key.path());
-    let node = Node::spawn(None, &mut run);
+    let node = Node::spawn(None, run.env("BRUIT_PORT", "tcp://10.96.0.7:4222"));
     node.wait_log("every user can read a secret");
     node.wait_log("variable=BRUIT_SEEDS meant=BRUIT_SEED");
-    assert!(!node.log().contains("BRUIT_SERVICE_HOST"));
+    assert!(!node.log().contains("BRUIT_SERVICE_HOST") && !node.log().contains("BRUIT_PORT"));
 }
 
 #[test]

@@ -6,6 +6,7 @@ pub mod support;
 mod accounting;
 mod bans;
 mod config;
+mod containers;
 mod doctor;
 mod lifecycle;
 mod monitoring;

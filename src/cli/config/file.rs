@@ -7,7 +7,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::sources::{Origin, Origins};
 use super::{Config, nearest};
-use crate::cli::Usage;
+use crate::cli::{Usage, secrets};
 use crate::gossip::Keyring;
 use crate::settings::Field;
 
@@ -39,7 +39,8 @@ pub(super) fn apply(
 
     let table = DeTable::parse(text).map_err(|error| {
         let line = line_at(error.span().map_or(0, |span| span.start));
-        refuse(line, &syntax_fault(error.message(), text.lines().nth(line - 1).unwrap_or("")))
+        let text = text.lines().nth(line - 1).unwrap_or("");
+        refuse(line, &syntax_fault(error.message(), text, fields))
     })?;
     let mut entries: Vec<_> = table.get_ref().iter().collect();
     entries.sort_by_key(|(key, _)| key.span().start);
@@ -51,7 +52,7 @@ pub(super) fn apply(
             let reason = format!("`{key}` is a table, but every key belongs at the top level");
             return Err(refuse(line, &reason));
         }
-        let name = key.to_ascii_lowercase().replace('-', "_");
+        let name = setting_name(key);
         let Some(field) = fields.iter_mut().find(|field| field.name == name) else {
             let advice = match nearest(&name, fields.iter().map(|field| field.name)) {
                 Some(meant) => format!("did you mean `{meant}`?"),
@@ -70,21 +71,29 @@ pub(super) fn apply(
     Ok(())
 }
 
+fn setting_name(key: &str) -> String {
+    key.trim_start_matches('\u{feff}').to_ascii_lowercase().replace('-', "_")
+}
+
 /// The usual slip is `retention_time = 30s`, which the parser takes for a malformed number.
-fn syntax_fault(message: &str, line: &str) -> String {
+fn syntax_fault(message: &str, line: &str, fields: &[Field<'_>]) -> String {
     if line.contains('\u{a0}') {
         return "this line has a no-break space, as web pages do: type a plain one".to_owned();
     }
     let bare = line.split_once('=').and_then(|(key, value)| {
-        let value = value.split('#').next()?.trim();
+        // A password may hold a `#`, and cutting there would hide the `@` that gives it away.
+        let value = if value.contains('@') { value } else { value.split('#').next()? }.trim();
         let unquoted = !value.is_empty() && !value.contains(['"', '\'', '[', '{']);
         let is_slip = unquoted && DeValue::parse(value).is_err() && Keyring::parse(value).is_err();
         is_slip.then(|| (key.trim(), value.trim_matches(['“', '”', '‘', '’'])))
     });
     match bare {
-        Some((key, value)) => {
+        Some((key, value)) if fields.iter().any(|field| field.name == setting_name(key)) => {
+            let value = secrets::conceal(value);
             format!("this value needs plain quotes: {key:.64} = \"{value:.200}\"")
         }
+        // The value of a key that is no setting may be anything, such as a password.
+        Some(_) => "this value needs plain quotes".to_owned(),
         None => message.to_owned(),
     }
 }

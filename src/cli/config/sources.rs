@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use clap::{Arg, ArgAction, ArgMatches, ValueHint};
 
 use super::{Config, file, nearest, summary};
-use crate::cli::Usage;
+use crate::cli::{Usage, secrets};
 use crate::gossip::Keyring;
 use crate::settings::{Field, Invalid};
 
@@ -80,7 +80,8 @@ impl Origins {
             return Err(Usage(format!("{}: {advice}", self.place(field.name))));
         }
         field.value.set(texts).map_err(|expected| {
-            Usage(format!("{}: {expected}, found {:?}", self.place(field.name), texts.join(",")))
+            let found = secrets::conceal(&texts.join(","));
+            Usage(format!("{}: {expected}, found {found:?}", self.place(field.name)))
         })
     }
 }
@@ -136,7 +137,12 @@ impl Sources {
             (variable(meant) != given && strsim::osa_distance(&name, meant) <= 2)
                 .then(|| variable(meant))
         };
-        self.variables.keys().filter_map(|given| Some((&**given, resembles(given)?))).collect()
+        // A service's port is given as `tcp://ADDRESS`.
+        let ours = self
+            .variables
+            .iter()
+            .filter(|(name, value)| !(name.ends_with("_PORT") && value.contains("://")));
+        ours.filter_map(|(given, _)| Some((&**given, resembles(given)?))).collect()
     }
 }
 

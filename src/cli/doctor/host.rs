@@ -11,7 +11,7 @@ use crate::cli::config::Config;
 use crate::cli::run::buffer_fix;
 use crate::cli::units;
 use crate::io::{self, Backend, Interface, Setup, socket};
-use crate::node::{self, CpuList};
+use crate::node::{self, CpuList, Placement};
 use crate::settings::Value;
 
 /// What AF_XDP locks for each queue (twice that with large frames), and a generous bound on a shard's io_uring.
@@ -26,7 +26,8 @@ const XDP_CAPABILITIES: [(u32, &str); 3] =
 
 pub(super) fn examine(config: &Config) -> Vec<Finding> {
     let node = &config.node;
-    let cpus = node.cpus().unwrap_or_default();
+    let placement = node.placement().unwrap_or_default();
+    let shards = placement.shards.len();
     let mut findings = vec![ring(&node.io)];
     findings.extend(udp(node));
     let mut queues = 0;
@@ -34,15 +35,15 @@ pub(super) fn examine(config: &Config) -> Vec<Finding> {
         match Interface::inspect(&name) {
             Ok(interface) => {
                 queues = interface.rx_queues;
-                findings.extend(device(&name, &interface, cpus.len()));
+                findings.extend(device(&name, &interface, shards));
                 findings.push(xdp(&name, &interface, &node.io));
             }
             Err(error) => findings.push(Check("interface").fail(error, "see `ip link`")),
         }
     }
-    findings.extend(locked_memory(&node.io, cpus.len(), queues));
+    findings.extend(locked_memory(&node.io, shards, queues));
     findings.extend(descriptors());
-    findings.push(cpu_set(&cpus, node.gossip.lanes));
+    findings.push(cpu_set(&placement, node.gossip.lanes));
     findings.extend(config.exposed_secrets().map(|path| {
         let path = path.display();
         Check("secrets").warn(format!("every user can read {path}"), format!("chmod o-r {path}"))
@@ -230,10 +231,15 @@ fn descriptors() -> Option<Finding> {
     Some(if limit < ENOUGH_FILES { check.warn(detail, fix) } else { check.ok(detail) })
 }
 
-fn cpu_set(cpus: &[usize], lanes: u8) -> Finding {
-    let check = Check("CPUs");
-    let list = CpuList(cpus.to_vec()).show().concat();
-    let detail = format!("{} shards on {list}, for {lanes} lanes", cpus.len());
+fn cpu_set(placement: &Placement, lanes: u8) -> Finding {
+    let (check, shards) = (Check("CPUs"), placement.shards.len());
+    let cpus: Vec<usize> = placement.shards.iter().flatten().copied().collect();
+    let place = match &cpus[..] {
+        [] if placement.shares_cpus => ", not pinned under a CPU quota".to_owned(),
+        [] => ", not pinned".to_owned(),
+        _ => format!(" on {}", CpuList(cpus.clone()).show().concat()),
+    };
+    let detail = format!("{shards} shards{place}, for {lanes} lanes");
     let about = |cpu: usize, file: &str| {
         std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/{file}")).ok()
     };
@@ -246,9 +252,12 @@ fn cpu_set(cpus: &[usize], lanes: u8) -> Finding {
         about(cpu, "cpufreq/scaling_governor").is_some_and(|name| name.trim() == "powersave")
     };
     let usable = std::thread::available_parallelism().map_or(usize::MAX, NonZero::get);
-    if cpus.len() > usable {
+    if shards > usable {
         let detail = format!("{detail}, but the CPU set and quota are worth {usable}");
         check.warn(detail, format!("use --shards {usable}, or allow more CPUs"))
+    } else if placement.shares_cpus && !cpus.is_empty() {
+        let detail = format!("{detail}; every node here that has a quota would pin to the same");
+        check.warn(detail, "use --pin auto, or give each node its own --cpus")
     } else if cpus.iter().any(shares_core) {
         let fix = "name one CPU of each core with --cpus; `lscpu -e` lists them";
         check.warn(format!("{detail}; some are threads of one core"), fix)

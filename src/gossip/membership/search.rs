@@ -170,6 +170,11 @@ impl Membership {
             || (self.search.seeds.is_empty() && !self.search.has_unresolved_seeds)
     }
 
+    /// Whether this node is among its own seeds and has never met another, so that it may be the first.
+    pub fn may_be_first(&self) -> bool {
+        !self.search.has_had_neighbor && !self.search.own_addresses.is_empty()
+    }
+
     /// Whether this node still waits for its first neighbour.
     pub fn is_joining(&self) -> bool {
         !self.search.has_had_neighbor && !self.is_ready()
