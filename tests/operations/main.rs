@@ -10,8 +10,10 @@ mod containers;
 mod doctor;
 mod lifecycle;
 mod monitoring;
+mod packages;
 mod releases;
 mod reload;
+mod stored;
 
 use std::path::Path;
 use std::process::{Command, Stdio};
