@@ -164,11 +164,16 @@ pub(super) enum End {
 }
 
 impl End {
-    /// The error for the client, word for word as nats-server has it, and the counter to raise.
+    /// Whether the client is told. Some close for good on an error that they do not know, and all
+    /// reconnect after a silent close, so it is told only where nats-server tells it too.
+    pub fn is_told(self) -> bool {
+        !matches!(self, Self::ParserError | Self::SlowConsumer | Self::TlsFailed)
+    }
+
+    /// The fault, word for word as nats-server has it, and the counter to raise.
     pub fn describe(self, closes: &mut Closes) -> (Option<&'static str>, &mut u64) {
         let (text, counter) = match self {
             Self::Left => return (None, &mut closes.left),
-            Self::TlsFailed => return (None, &mut closes.tls),
             Self::Drain => return (None, &mut closes.drain),
             Self::UnknownOperation => ("Unknown Protocol Operation", &mut closes.protocol),
             Self::ParserError => ("Parser Error", &mut closes.protocol),
@@ -181,6 +186,7 @@ impl End {
             Self::Unauthorized => ("Authorization Violation", &mut closes.unauthorized),
             Self::LoginTimeout => ("Authentication Timeout", &mut closes.unauthorized),
             Self::TlsRequired => ("Secure Connection - TLS Required", &mut closes.tls),
+            Self::TlsFailed => ("TLS failed", &mut closes.tls),
             Self::SlowConsumer => ("Slow Consumer", &mut closes.slow_consumer),
             Self::Stale => ("Stale Connection", &mut closes.stale),
             Self::TooManyConnections => {

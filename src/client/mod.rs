@@ -14,6 +14,7 @@ mod index;
 mod outlet;
 mod parser;
 mod patience;
+mod refusal;
 mod rig;
 mod server;
 mod session;

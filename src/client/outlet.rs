@@ -1,8 +1,7 @@
 //! What is waiting to be sent to each client, and what happens when that grows.
 //!
 //! Output is written straight into the host's queue while that is short. Beyond that it waits here
-//! in chunks of whole messages, so that a slow consumer can be cut off between two messages and
-//! still be told why.
+//! in chunks of whole messages, so that a slow consumer can be cut off between two messages.
 //!
 //! A subscriber that has filled half of its allowance holds publishers back, but only on credit:
 //! it earns the time by reading, and can save up no more than the stall time. So one that has

@@ -3,14 +3,18 @@
 //! Each program in `tools/clients` is given the three client addresses and, for a secure cluster, a
 //! certificate and a token. Across relays it checks wildcards, headers, a repeated key, and a request
 //! and answer of 1 MiB. Then it asks for the first node to be killed, and its client, which was told
-//! of no other, must fail over and get its subscription back.
+//! of no other, must fail over and get its subscription back. On the way it makes the mistakes
+//! that an application survives on nats-server.
+//!
+//! Given one address, a program subscribes and asks to be paused. It is cut off as a slow consumer,
+//! and must come back.
 
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use crate::support::{
-    Client, Process, alone, cluster, command, program, skip, wait_for, wait_until,
+    Client, Node, Process, Signal, alone, cluster, command, program, skip, wait_for, wait_until,
 };
 use crate::{Secrets, TOKEN, borrowed};
 
@@ -26,9 +30,30 @@ fn installed(path: &str) -> Option<PathBuf> {
     path
 }
 
+fn pause_and_flood(mut driver: Command) {
+    let node = Node::start(&["--client-max-pending=1MiB"]);
+    driver.arg(node.address("client").to_string()).stdout(Stdio::piped());
+    let mut driver = Process::spawn(&mut driver).unwrap();
+    let request = BufReader::new(driver.0.stdout.take().unwrap()).lines().next();
+    assert_eq!(request.map(Result::unwrap).as_deref(), Some("pause the client"));
+    driver.signal(Signal::SIGSTOP).unwrap();
+    let mut publisher = node.client();
+    wait_until("the client to be cut off", || {
+        (0..16).for_each(|_| publisher.publish("flood", vec![0; 256 << 10]));
+        node.metric("bruit_client_closes_total{reason=\"slow_consumer\"}") > 0.0
+    });
+    driver.signal(Signal::SIGCONT).unwrap();
+    let status = wait_for("the client to come back", || {
+        publisher.publish("back", "");
+        driver.exit_status()
+    });
+    assert!(status.success());
+}
+
 fn run_scenario(driver: impl Fn() -> Command) {
     let Some(secrets) = Secrets::create() else { return };
     let _turn = alone();
+    pause_and_flood(driver());
     for is_secure in [false, true] {
         let mut flags = if is_secure { secrets.flags() } else { Vec::new() };
         // Under TLS, async-nats moves only to servers that it knows by name.

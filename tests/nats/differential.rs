@@ -128,6 +128,10 @@ fn exchange(client: &mut Client, commands: &str) -> Vec<Reply> {
             Reply::Line(line) if line == "PONG" => break,
             Reply::Line(line) if line.starts_with("INFO") => {}
             Reply::Message(message) if message.subject.starts_with("$SYS.") => {}
+            // bruit puts words before these, which keep clients from closing for good.
+            Reply::Line(ref line) if let Some((_, cause)) = line.split_once("\": ") => {
+                replies.push(Reply::Line(format!("-ERR '{cause}")))
+            }
             reply => replies.push(reply),
         }
     }

@@ -46,8 +46,7 @@ fn a_stuck_subscriber_is_cut_off_and_another_gets_everything() {
     });
     node.wait_log("Slow Consumer");
     let last = std::iter::repeat_with(|| stuck.read()).find(|it| !matches!(it, Reply::Message(_)));
-    assert_eq!(last, Some(error("Slow Consumer")));
-    assert_eq!(stuck.read(), Reply::Closed);
+    assert_eq!(last, Some(Reply::Closed));
 }
 
 #[test]

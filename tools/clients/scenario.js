@@ -58,6 +58,24 @@ async function refusals(client) {
   await client.flush();
 }
 
+async function mistakes(client) {
+  const next = await subscribe(client, "user.>");
+  ["user.", "user..b", "user.*"].forEach((subject) => client.publish(subject, "typo"));
+  const headers = nats.headers();
+  headers.set("Nats-Msg-Id", "k".repeat(1100));
+  client.publish("user.a", "long", { headers });
+  client.publish("user.a", "right");
+  assert.equal((await next()).string(), "right");
+}
+
+async function slowConsumer(client) {
+  await subscribe(client, "flood");
+  const back = await subscribe(client, "back");
+  console.log("pause the client");
+  assert.equal((await back()).subject, "back");
+  await client.close();
+}
+
 async function failover(near, far) {
   const subscription = near.subscribe("after");
   await near.flush();
@@ -77,10 +95,14 @@ async function main(addresses, secure) {
   setTimeout(() => assert.fail("the scenario timed out"), PATIENCE).unref();
   const clients = await Promise.all(addresses.map((address) => connect(address, secure)));
   const [near, middle, far] = clients;
+  if (clients.length === 1) {
+    return slowConsumer(near);
+  }
   await wildcards(near, far);
   await headersAndKeys(near, middle, far);
   await largeRequest(near, far);
   await refusals(middle);
+  await mistakes(middle);
   await failover(near, far);
   await Promise.all(clients.map((client) => client.close()));
 }

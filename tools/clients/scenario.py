@@ -78,6 +78,26 @@ async def refusals(client: Client) -> None:
         raise AssertionError("JetStream was not refused")
 
 
+async def mistakes(client: Client) -> None:
+    subscription = await subscribe(client, "user.>")
+    errors.clear()
+    for subject in ("user.", "user..b", "user.*"):
+        await client.publish(subject, b"typo")
+    await client.publish("user.a", b"long", headers={"Nats-Msg-Id": "k" * 1100})
+    await client.subscribe("user..b")
+    await client.publish("user.a", b"right")
+    assert (await subscription.next_msg(PATIENCE)).data == b"right"
+    assert len(errors) == 5 and client.stats["reconnects"] == 0, errors
+
+
+async def slow_consumer(client: Client) -> None:
+    await subscribe(client, "flood")
+    back = await subscribe(client, "back")
+    print("pause the client", flush=True)
+    await back.next_msg(PATIENCE)
+    assert client.stats["reconnects"] == 1
+
+
 async def failover(near: Client, far: Client) -> None:
     subscription = await subscribe(near, "after")
     print("kill the first node", flush=True)
@@ -89,11 +109,14 @@ async def failover(near: Client, far: Client) -> None:
 
 
 async def main(addresses: list[str], secure: list[str]) -> None:
+    if len(addresses) == 1:
+        return await slow_consumer(await connect(addresses[0], secure))
     near, middle, far = [await connect(address, secure) for address in addresses]
     await wildcards(near, far)
     await headers_and_keys(near, middle, far)
     await large_request(near, far)
     await refusals(middle)
+    await mistakes(middle)
     await asyncio.wait_for(failover(near, far), PATIENCE)
     for client in (near, middle, far):
         # Under TLS this waits for the server's closing alert, or for 30 s without one.

@@ -75,6 +75,27 @@ async fn large_request(near: &Client, far: &Client) -> Result<()> {
     Ok(())
 }
 
+async fn mistakes(client: &Client) -> Result<()> {
+    let mut subscriber = subscribe(client, "user.>").await?;
+    for subject in ["user.", "user..b", "user.*"] {
+        // This client may refuse a subject by itself.
+        let _ = client.publish(subject, "typo".into()).await;
+    }
+    let mut headers = HeaderMap::new();
+    headers.insert("Nats-Msg-Id", "k".repeat(1100));
+    client.publish_with_headers("user.a", headers, "long".into()).await?;
+    client.publish("user.a", "right".into()).await?;
+    assert_eq!(next(&mut subscriber).await?.payload, "right");
+    Ok(())
+}
+
+async fn slow_consumer(client: &Client) -> Result<()> {
+    let _flood = subscribe(client, "flood").await?;
+    let mut back = subscribe(client, "back").await?;
+    println!("pause the client");
+    next(&mut back).await.map(drop)
+}
+
 async fn failover(near: &Client, far: &Client) -> Result<()> {
     let mut subscriber = subscribe(near, "after").await?;
     let first = near.server_info().server_id;
@@ -91,6 +112,9 @@ async fn failover(near: &Client, far: &Client) -> Result<()> {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
+    if let [address] = &arguments[..] {
+        return slow_consumer(&connect(address, &[]).await?).await;
+    }
     let (addresses, secure) = arguments.split_at(3);
     let near = connect(&addresses[0], secure).await?;
     let middle = connect(&addresses[1], secure).await?;
@@ -98,5 +122,6 @@ async fn main() -> Result<()> {
     wildcards(&near, &far).await?;
     headers_and_keys(&near, &middle, &far).await?;
     large_request(&near, &far).await?;
+    mistakes(&middle).await?;
     timeout(PATIENCE, failover(&near, &far)).await?
 }

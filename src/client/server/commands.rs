@@ -9,6 +9,7 @@ use super::input::Stop;
 use crate::client::connection::{End, Options, Wait, error_line};
 use crate::client::group::Extent;
 use crate::client::parser::Command;
+use crate::client::refusal::{Cause, Refusal};
 use crate::client::{Host, Wires, text};
 use crate::dedup::Key;
 use crate::gossip::subject::RESERVED_PREFIX;
@@ -20,18 +21,6 @@ const OK: &str = "+OK\r\n";
 /// A user over its quota waits this much longer, so that it is woken for batches, not for messages.
 const QUOTA_REST: Duration = Duration::from_millis(5);
 const JETSTREAM_ANSWER: &[u8] = br#"{"error":{"code":503,"err_code":10076,"description":"JetStream not enabled: bruit speaks core NATS only"}}"#;
-
-/// Why a command is turned down. The connection stays open.
-#[derive(Clone, Copy)]
-pub(super) enum Refusal<'a> {
-    PublishSubject,
-    Headers,
-    Pattern,
-    Publishing(&'a [u8]),
-    Subscribing(&'a [u8]),
-    QueueGroup(&'a [u8], &'a [u8]),
-    TooManySubscriptions,
-}
 
 /// Why a message is not handed to subscribers.
 enum Obstacle<'a> {
@@ -114,11 +103,15 @@ impl Server {
             if !connection.has_headers && !message.headers.is_empty() {
                 return Err(end(End::ParserError));
             }
-            if !is_proper || (has_reply && !text::is_subject(message.reply)) {
-                return Err(Obstacle::Refused(Refusal::PublishSubject));
+            let refused = |cause| Obstacle::Refused(Refusal::Publish(message.subject, cause));
+            if !is_proper {
+                return Err(refused(Cause::Subject));
+            }
+            if has_reply && !text::is_subject(message.reply) {
+                return Err(refused(Cause::Reply));
             }
             if !is_allowed {
-                return Err(Obstacle::Refused(Refusal::Publishing(subject)));
+                return Err(refused(Cause::Permission));
             }
             if has_reply && subject.starts_with(b"$JS.") {
                 return Err(Obstacle::JetStream);
@@ -129,7 +122,7 @@ impl Server {
             let is_fresh = host.publish(&mut connection.producer, message, *key).map_err(
                 |error| match error {
                     PublishError::Busy => Obstacle::Stop(Stop::Wait(Wait::Cluster)),
-                    PublishError::BadField => Obstacle::Refused(Refusal::Headers),
+                    PublishError::BadField => refused(Cause::Key),
                     PublishError::TooLarge { .. } => end(End::PayloadTooLarge),
                     PublishError::Draining => end(End::Drain),
                 },
@@ -177,8 +170,8 @@ impl Server {
         match command {
             Command::Connect(options) => self.connect(now, wires, stream, options)?,
             Command::Subscribe { pattern, queue, sid } => {
-                if let Err(refusal) = self.subscribe(stream, pattern, queue, sid)? {
-                    self.refuse(now, wires, stream, refusal);
+                if let Err(cause) = self.subscribe(stream, pattern, queue, sid)? {
+                    self.refuse(now, wires, stream, Refusal::Subscribe(pattern, cause));
                     return Ok(());
                 }
             }
@@ -255,7 +248,7 @@ impl Server {
             self.subscriptions.remove(connection, *id);
         }
         for (_, pattern) in &revoked {
-            self.refuse(now, wires, stream, Refusal::Subscribing(pattern));
+            self.refuse(now, wires, stream, Refusal::Subscribe(pattern, Cause::Permission));
         }
         Ok(())
     }
@@ -266,24 +259,24 @@ impl Server {
         pattern: &'a [u8],
         queue: &'a [u8],
         sid: &[u8],
-    ) -> Result<Result<(), Refusal<'a>>, End> {
+    ) -> Result<Result<(), Cause<'a>>, End> {
         let connection = self.connections.get(stream).ok_or(End::Left)?;
         let account = connection.account.as_deref().ok_or(End::Unauthorized)?;
         if !text::is_word(sid) {
             return Err(End::ParserError);
         }
         Ok(if !queue.is_empty() {
-            Err(Refusal::QueueGroup(pattern, queue))
+            Err(Cause::QueueGroup(queue))
         } else if !account.subscribe.allows(pattern) {
-            Err(Refusal::Subscribing(pattern))
+            Err(Cause::Permission)
         } else if connection.subscriptions.len() >= self.config.client_max_subscriptions
             || self.subscriptions.bytes() >= self.config.client_subscription_bytes.0
         {
-            Err(Refusal::TooManySubscriptions)
+            Err(Cause::TooManySubscriptions)
         } else if self.subscriptions.find(connection, sid).is_some() {
             Ok(())
         } else if !text::is_pattern(pattern) {
-            Err(Refusal::Pattern)
+            Err(Cause::Subject)
         } else {
             self.subscriptions.insert(connection, pattern, sid);
             Ok(())
@@ -314,29 +307,7 @@ impl Server {
         stream: StreamId,
         refusal: Refusal<'_>,
     ) {
-        let quoted = |text| format!("{:?}", String::from_utf8_lossy(text));
-        let denied =
-            |what, subject| format!("Permissions Violation for {what} to {}", quoted(subject));
-        let drops = &mut self.tally.drops;
-        let (text, counter) = match refusal {
-            Refusal::PublishSubject => ("Invalid Publish Subject".into(), &mut drops.bad_subject),
-            Refusal::Headers => ("Invalid Headers".into(), &mut drops.bad_headers),
-            Refusal::Pattern => ("Invalid Subject".into(), &mut drops.bad_subject),
-            Refusal::Publishing(subject) => (denied("Publish", subject), &mut drops.permission),
-            Refusal::Subscribing(pattern) => {
-                (denied("Subscription", pattern), &mut drops.permission)
-            }
-            // Clients tie this error, and no other, to the subscription, and stay connected.
-            Refusal::QueueGroup(pattern, queue) => {
-                let (denied, queue) = (denied("Subscription", pattern), quoted(queue));
-                let text = format!("{denied} using queue {queue}: bruit has no queue groups");
-                (text, &mut drops.queue_group)
-            }
-            Refusal::TooManySubscriptions => {
-                ("maximum subscriptions exceeded".into(), &mut drops.subscription_limit)
-            }
-        };
-        *counter += 1;
+        let text = refusal.record(&mut self.tally.drops);
         self.say(now, wires, stream, &error_line(&text));
     }
 }

@@ -6,10 +6,10 @@
 use smallvec::SmallVec;
 
 use super::Server;
-use super::commands::Refusal;
 use crate::client::connection::{End, Wait};
 use crate::client::group::MAX_GROUP;
 use crate::client::parser::{Command, MAX_LINE, Unparsed, parse, parse_usual};
+use crate::client::refusal::{Cause, Refusal};
 use crate::client::tls::{HANDSHAKE_RECORD, Tls};
 use crate::client::{Host, Wires, text};
 use crate::io::StreamId;
@@ -147,7 +147,8 @@ impl Server {
             Command::Publish(message) => match text::with_header_key(message) {
                 Some(message) => self.publish(now, host, stream, &[message], &[host.key(&message)]),
                 None => {
-                    self.refuse(now, host.wires(), stream, Refusal::Headers);
+                    let refusal = Refusal::Publish(message.subject, Cause::Headers);
+                    self.refuse(now, host.wires(), stream, refusal);
                     (1, Ok(()))
                 }
             },

@@ -323,9 +323,8 @@ impl Server {
         }
         let (text, counter) = end.describe(&mut self.tally.closes);
         *counter += 1;
-        let fault = text.or((end == End::TlsFailed).then_some("TLS failed"));
-        self.expelled.extend(fault.map(|fault| (connection.address, fault)));
-        let last_words = text.map(error_line).unwrap_or_default();
+        self.expelled.extend(text.map(|fault| (connection.address, fault)));
+        let last_words = text.filter(|_| end.is_told()).map(error_line).unwrap_or_default();
         connection.outlet.close(&mut self.budget, wires, last_words.as_bytes());
     }
 }

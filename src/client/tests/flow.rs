@@ -54,8 +54,8 @@ impl Race {
 
     fn assert_only_the_slow_one_was_cut_off(&mut self) {
         self.run(2, 0, 0);
-        let rest = self.rig.read(self.slow);
-        let messages = rest.strip_suffix("-ERR 'Slow Consumer'\r\n").expect("it is told why");
+        let messages = self.rig.read(self.slow);
+        assert!(self.rig.is_closed(self.slow) && !messages.contains("-ERR"));
         let received = self.read_by_slow + messages.len();
         assert_eq!(received % DELIVERY, 0, "it is cut off between two messages");
         assert_eq!(self.read_by_quick, self.published_bytes());

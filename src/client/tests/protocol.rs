@@ -71,34 +71,29 @@ fn a_repeated_key_is_delivered_once_wherever_its_header_stands() {
 }
 
 #[test]
-fn a_refused_command_gets_its_error_and_the_connection_carries_on() {
+fn a_refused_command_gets_an_error_that_clients_survive_and_the_connection_carries_on() {
     let cases = [
-        ("PUB a..b 0\r\n\r\n".to_owned(), "Invalid Publish Subject"),
-        ("PUB a.* 0\r\n\r\n".to_owned(), "Invalid Publish Subject"),
-        ("PUB a\rb 0\r\n\r\n".to_owned(), "Invalid Publish Subject"),
-        ("PUB a b\u{b}c 0\r\n\r\n".to_owned(), "Invalid Publish Subject"),
-        (format!("PUB {} 0\r\n\r\n", "a".repeat(1025)), "Invalid Publish Subject"),
+        ("PUB a..b 0\r\n\r\n".to_owned(), "Publish to \"a..b\": Invalid Subject"),
+        ("PUB a.* 0\r\n\r\n".to_owned(), "Invalid Subject"),
+        ("PUB a\rb 0\r\n\r\n".to_owned(), "\"a\\rb\": Invalid Subject"),
+        ("PUB a b\u{b}c 0\r\n\r\n".to_owned(), "Invalid Reply Subject"),
+        (format!("PUB {} 0\r\n\r\n", "a".repeat(1025)), "Invalid Subject"),
+        (format!("PUB {} 0\r\n\r\n", "\u{1}".repeat(4000)), "...\": Invalid Subject"),
         (hpub("a", "HTTP/1.1\r\n\r\n", ""), "Invalid Headers"),
         (hpub("a", "NATS/1.0 oops\r\n\r\n", ""), "Invalid Headers"),
         (hpub("a", "NATS/1.0\r\nno colon\r\n\r\n", ""), "Invalid Headers"),
         (hpub("a", "NATS/1.0\r\nA: b\r\n\r\nPING\r\n\r\n", ""), "Invalid Headers"),
-        ("SUB a.>.b 2\r\n".to_owned(), "Invalid Subject"),
-        (
-            "PUB $BRUIT.gap 0\r\n\r\n".to_owned(),
-            "Permissions Violation for Publish to \"$BRUIT.gap\"",
-        ),
-        (
-            "SUB a q 2\r\n".to_owned(),
-            "Permissions Violation for Subscription to \"a\" using queue \"q\": bruit has no queue groups",
-        ),
+        ("SUB a.>.b 2\r\n".to_owned(), "Subscription to \"a.>.b\": Invalid Subject"),
+        ("PUB $BRUIT.gap 0\r\n\r\n".to_owned(), "Publish to \"$BRUIT.gap\""),
+        ("SUB a q 2\r\n".to_owned(), "\"a\" using queue \"q\": bruit has no queue groups"),
     ];
     let mut rig = Rig::open();
     let client = rig.client("SUB > 1\r\n");
     for (command, error) in cases {
-        assert_eq!(
-            rig.ask(client, &format!("{command}PING\r\n")),
-            format!("-ERR '{error}'\r\nPONG\r\n")
-        );
+        let answer = rig.ask(client, &format!("{command}PING\r\n"));
+        assert!(answer.starts_with("-ERR 'Permissions Violation for "), "{answer}");
+        assert!(answer.ends_with(&format!("{error}'\r\nPONG\r\n")), "{answer}");
+        assert!(answer.lines().count() == 2 && answer.len() < 4096);
     }
     assert_eq!(rig.server.tally().traffic.published_messages, 0);
 }
@@ -108,10 +103,10 @@ fn a_broken_command_closes_its_own_connection_only() {
     let cases = [
         ("GET / HTTP/1.1\r\n".to_owned(), "Unknown Protocol Operation"),
         ("PUB a 1\r\nxx\r\n".to_owned(), "Unknown Protocol Operation"),
-        ("PUB a -1\r\n".to_owned(), "Parser Error"),
-        ("PUB a 99999999999999999999999\r\n".to_owned(), "Parser Error"),
-        ("HPUB a 2 1\r\n".to_owned(), "Parser Error"),
-        (format!("CONNECT {}\r\n", "[".repeat(4000)), "Parser Error"),
+        ("PUB a -1\r\n".to_owned(), ""),
+        ("PUB a 99999999999999999999999\r\n".to_owned(), ""),
+        ("HPUB a 2 1\r\n".to_owned(), ""),
+        (format!("CONNECT {}\r\n", "[".repeat(4000)), ""),
         ("PUB a 1048577\r\n".to_owned(), "Maximum Payload Violation"),
         ("a".repeat(4096), "maximum control line exceeded"),
     ];
@@ -119,7 +114,8 @@ fn a_broken_command_closes_its_own_connection_only() {
     let bystander = rig.client("SUB > 1\r\n");
     for (command, error) in cases {
         let client = rig.client("SUB > 1\r\n");
-        assert_eq!(rig.ask(client, &command), format!("-ERR '{error}'\r\n"));
+        let told = if error.is_empty() { String::new() } else { format!("-ERR '{error}'\r\n") };
+        assert_eq!(rig.ask(client, &command), told);
         assert!(rig.is_closed(client));
     }
     assert_eq!(rig.ask(bystander, "PING\r\n"), "PONG\r\n");
@@ -164,12 +160,12 @@ fn connections_and_subscriptions_stop_at_their_limits() {
         client_subscription_bytes: Size::kib(4),
         ..Config::default()
     };
-    let full = "-ERR 'maximum subscriptions exceeded'\r\n";
+    let full = ": maximum subscriptions exceeded'\r\n";
     let mut rig = Rig::new(&config, Access::default());
     let first = rig.client("SUB a 1\r\nSUB b 2\r\nSUB c 3\r\n");
-    assert_eq!(rig.read(first), full);
+    assert!(rig.read(first).ends_with(full));
     let second = rig.client(&format!("SUB {}> 1\r\nSUB a 2\r\n", "*.".repeat(500)));
-    assert_eq!(rig.read(second), full);
+    assert!(rig.read(second).ends_with(full));
     assert_eq!(rig.ask(second, "UNSUB 1\r\nSUB a 2\r\n"), "");
     let third = rig.accept();
     assert!(rig.read(third).ends_with("-ERR 'maximum connections exceeded'\r\n"));

@@ -1,0 +1,63 @@
+//! What a client is told when a command is turned down and its connection stays open.
+//!
+//! nats.go and nats.py close for good on any `-ERR` that they do not know. The only kind that every
+//! client survives begins `Permissions Violation`, so each refusal does, and gives its cause after.
+
+use super::counters::Drops;
+
+/// Clients take lines of 4 KiB, and a subject can grow sixfold when it is escaped.
+const MAX_QUOTED: usize = 1100;
+
+/// Why a command is turned down.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Cause<'a> {
+    Permission,
+    Subject,
+    Reply,
+    Headers,
+    Key,
+    QueueGroup(&'a [u8]),
+    TooManySubscriptions,
+}
+
+/// A command that is turned down, with its subject or pattern.
+#[derive(Clone, Copy)]
+pub(super) enum Refusal<'a> {
+    Publish(&'a [u8], Cause<'a>),
+    Subscribe(&'a [u8], Cause<'a>),
+}
+
+impl Refusal<'_> {
+    /// Counts the refusal, and returns its text.
+    pub fn record(self, drops: &mut Drops) -> String {
+        let (what, subject, cause) = match self {
+            Self::Publish(subject, cause) => ("Publish", subject, cause),
+            Self::Subscribe(pattern, cause) => ("Subscription", pattern, cause),
+        };
+        let (why, counter) = match cause {
+            Cause::Permission => (String::new(), &mut drops.permission),
+            Cause::Subject => (": Invalid Subject".into(), &mut drops.bad_subject),
+            Cause::Reply => (": Invalid Reply Subject".into(), &mut drops.bad_subject),
+            Cause::Headers => (": Invalid Headers".into(), &mut drops.bad_headers),
+            Cause::Key => (": Nats-Msg-Id is over 1024 bytes".into(), &mut drops.bad_headers),
+            Cause::QueueGroup(queue) => {
+                let why = format!(" using queue {}: bruit has no queue groups", quoted(queue));
+                (why, &mut drops.queue_group)
+            }
+            Cause::TooManySubscriptions => {
+                (": maximum subscriptions exceeded".into(), &mut drops.subscription_limit)
+            }
+        };
+        *counter += 1;
+        format!("Permissions Violation for {what} to {}{why}", quoted(subject))
+    }
+}
+
+fn quoted(text: &[u8]) -> String {
+    let mut quoted = format!("{:?}", String::from_utf8_lossy(text));
+    if quoted.len() > MAX_QUOTED {
+        quoted.truncate(quoted.floor_char_boundary(MAX_QUOTED));
+        quoted.push_str("...\"");
+    }
+    quoted
+}
