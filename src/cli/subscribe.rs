@@ -7,10 +7,8 @@ use anyhow::Context;
 use super::Usage;
 use super::exit::printable;
 use super::remote::Remote;
-use crate::client::{self, SessionError};
-use crate::gossip::subject;
-
-const GAP_SUBJECT: &str = "$BRUIT.gap";
+use crate::client::{self, GAP_SUBJECT, SessionError};
+use crate::gossip::{Gap, subject::RESERVED_PREFIX};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -30,15 +28,13 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
     }
     let server = args.remote.server();
     let mut session = args.remote.connect()?;
-    let prints_gaps = subject::matches(args.subject.as_bytes(), GAP_SUBJECT.as_bytes());
-    if !prints_gaps {
-        session.subscribe(GAP_SUBJECT)?;
-        match session.confirm() {
-            Err(SessionError::Refused(why)) => {
-                say(&format!("gaps will go unreported: {}", printable(&why)));
-            }
-            other => other.with_context(|| server.to_owned())?,
+    // Only a subscription that names the notices keeps the server from closing at a gap.
+    session.subscribe(GAP_SUBJECT)?;
+    match session.confirm() {
+        Err(SessionError::Refused(why)) => {
+            say(&format!("gaps will go unreported: {}", printable(&why)));
         }
+        other => other.with_context(|| server.to_owned())?,
     }
     session.subscribe(&args.subject)?;
     session.ping();
@@ -49,13 +45,15 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
     let (mut left, mut is_subscribed) = (args.count.unwrap_or(u64::MAX), false);
     let mut lines = Vec::new();
     while left > 0 || !is_subscribed {
-        let received = session.receive(|message| {
+        let received = session.receive_each(|sid, message| {
             let shown = || printable(&String::from_utf8_lossy(message.payload));
-            let is_gap = message.subject == GAP_SUBJECT.as_bytes();
-            if is_gap {
-                say(&format!("gap: {}", shown()));
+            if sid == b"1" {
+                if concerns(message.payload, &args.subject) {
+                    say(&format!("gap: {}", shown()));
+                }
+                return;
             }
-            if left == 0 || (is_gap && !prints_gaps) {
+            if left == 0 {
                 return;
             }
             left -= 1;
@@ -77,6 +75,13 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
         }
     }
     Ok(())
+}
+
+/// Whether a gap notice may be about messages that `pattern` covers.
+fn concerns(notice: &[u8], pattern: &str) -> bool {
+    let overlaps = |gap: Gap| gap.subjects.overlaps(pattern.as_bytes());
+    !pattern.starts_with(RESERVED_PREFIX)
+        && serde_json::from_slice(notice).ok().is_none_or(overlaps)
 }
 
 fn say(line: &str) {

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::settings::{Invalid, Settings, Size, settings};
+use crate::settings::{Invalid, Settings, Size, choice, settings};
 
 const fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
@@ -12,6 +12,16 @@ const fn millis(count: u64) -> Duration {
 
 const fn secs(count: u64) -> Duration {
     Duration::from_secs(count)
+}
+
+choice! {
+    /// What a gap does to a connection that may have lost something and does not listen for gaps.
+    pub enum OnGap {
+        /// It is closed, so that its client reconnects and its program can tell.
+        Close = "close",
+        /// Nothing.
+        Ignore = "ignore",
+    }
 }
 
 settings! {
@@ -50,6 +60,8 @@ settings! {
         client_auth_timeout: Duration = secs(5) => millis(100)..=secs(600),
         /// A client that is silent this long is pinged. After two unanswered pings it is closed.
         client_ping_interval: Duration = secs(120) => millis(100)..=secs(86_400),
+        /// What happens to a client that may have lost messages and does not subscribe to $BRUIT.gap.
+        client_on_gap: OnGap = OnGap::Close,
         /// How long a draining node goes on serving clients after telling them to move.
         client_lame_duck: Duration = millis(500) => Duration::ZERO..=secs(3600),
     }

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use super::access::{Account, Credential};
 use super::counters::Closes;
 use super::outlet::Outlet;
+use super::pongs::Pongs;
 use crate::gossip::Producer;
 use crate::io::StreamId;
 use crate::time::Tick;
@@ -50,6 +51,7 @@ pub(super) struct Connection {
     pub address: SocketAddr,
     /// Its place on a lane, which keeps its messages in order.
     pub producer: Producer,
+    pub pongs: Pongs,
     pub is_verbose: bool,
     pub wants_echo: bool,
     pub has_headers: bool,
@@ -84,6 +86,7 @@ impl Connection {
             outlet: Outlet::new(stream),
             address,
             producer,
+            pongs: Pongs::default(),
             is_verbose: true,
             wants_echo: true,
             has_headers: false,
@@ -158,6 +161,7 @@ pub(super) enum End {
     TlsRequired,
     TlsFailed,
     SlowConsumer,
+    Gap,
     Stale,
     TooManyConnections,
     Drain,
@@ -167,7 +171,7 @@ impl End {
     /// Whether the client is told. Some close for good on an error that they do not know, and all
     /// reconnect after a silent close, so it is told only where nats-server tells it too.
     pub fn is_told(self) -> bool {
-        !matches!(self, Self::ParserError | Self::SlowConsumer | Self::TlsFailed)
+        !matches!(self, Self::ParserError | Self::SlowConsumer | Self::Gap | Self::TlsFailed)
     }
 
     /// The fault, word for word as nats-server has it, and the counter to raise.
@@ -188,6 +192,7 @@ impl End {
             Self::TlsRequired => ("Secure Connection - TLS Required", &mut closes.tls),
             Self::TlsFailed => ("TLS failed", &mut closes.tls),
             Self::SlowConsumer => ("Slow Consumer", &mut closes.slow_consumer),
+            Self::Gap => ("messages for it may have been lost", &mut closes.gap),
             Self::Stale => ("Stale Connection", &mut closes.stale),
             Self::TooManyConnections => {
                 ("maximum connections exceeded", &mut closes.connection_limit)

@@ -67,6 +67,8 @@ counters! {
         tls,
         /// It fell too far behind.
         slow_consumer,
+        /// It may have lost messages, and did not listen for gaps.
+        gap,
         /// It did not answer pings.
         stale,
         /// The shard had too many connections.

@@ -35,6 +35,5 @@ pub trait Host {
         key: Option<Key>,
     ) -> Result<bool, PublishError>;
     /// Whether a neighbour holds all that this copy of a producer had published.
-    #[expect(dead_code)]
     fn is_accepted(&mut self, producer: &Producer) -> bool;
 }

@@ -7,7 +7,7 @@ use hashbrown::HashTable;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use crate::gossip::subject;
+use crate::gossip::{Subjects, subject};
 
 const LITERAL_ROOT: u32 = 0;
 const WILDCARD_ROOT: u32 = 1;
@@ -98,6 +98,25 @@ impl Index {
         }
         if self.nodes[WILDCARD_ROOT as usize].children > 0 {
             self.walk(WILDCARD_ROOT, subject, found);
+        }
+    }
+
+    /// Appends each member whose pattern shares a subject with `subjects`, some more than once.
+    pub fn find_overlapping(&self, subjects: &Subjects, found: &mut Vec<u32>) {
+        let patterns = subjects.iter().map(str::as_bytes);
+        let (exact, open): (Vec<_>, Vec<_>) = patterns.partition(|it| subject::is_literal(it));
+        exact.into_iter().for_each(|subject| self.find(subject, found));
+        if open.is_empty() {
+            return;
+        }
+        // No edge leads from a prefix to all that lies below it, so every pattern is looked at.
+        for (id, node) in self.nodes.iter().filter(|(_, node)| !node.members.is_empty()) {
+            let overlaps = if node.parent == LITERAL_ROOT {
+                open.iter().any(|pattern| node.token.starts_with(&pattern[..pattern.len() - 1]))
+            } else {
+                subjects.overlaps(&self.pattern(Place { node: id as u32, position: 0 }))
+            };
+            found.extend_from_slice(if overlaps { &node.members } else { &[] });
         }
     }
 

@@ -14,6 +14,7 @@ mod index;
 mod outlet;
 mod parser;
 mod patience;
+mod pongs;
 mod refusal;
 mod rig;
 mod server;
@@ -25,7 +26,7 @@ mod text;
 mod tls;
 
 pub(crate) use access::{Access, read_secrets};
-pub use config::Config;
+pub use config::{Config, OnGap};
 pub(crate) use counters::Tally;
 pub(crate) use host::{Host, Wires};
 pub(crate) use index::{Index, Place};
@@ -37,3 +38,6 @@ pub(crate) use server::{About, Server};
 pub use session::{Login, Session, SessionError};
 pub(crate) use text::{header_key, is_key, is_pattern, is_subject};
 pub(crate) use tls::trusting;
+
+/// Where subscribers find gap notices, as JSON.
+pub const GAP_SUBJECT: &str = "$BRUIT.gap";

@@ -24,6 +24,8 @@ pub(super) struct Memory {
     pub wires: Vec<Wire>,
     /// How many more messages the cluster takes before it is busy.
     pub room: usize,
+    /// Whether the cluster has accepted all that it has taken.
+    pub is_accepting: bool,
     keys: HashSet<(Vec<u8>, Vec<u8>)>,
 }
 
@@ -72,7 +74,7 @@ impl Host for Memory {
     }
 
     fn is_accepted(&mut self, _: &Producer) -> bool {
-        true
+        self.is_accepting
     }
 }
 
@@ -87,7 +89,11 @@ impl Rig {
         let address = ([127, 0, 0, 1], 4222).into();
         let about = About { server_id: "rig".to_owned(), address, max_payload: MAX_PAYLOAD };
         let server = Server::new(config, about, Arc::new(access), Bystanders::default());
-        Self { server, host: Memory { room: usize::MAX, ..Memory::default() }, now: Tick::ZERO }
+        Self {
+            server,
+            host: Memory { room: usize::MAX, is_accepting: true, ..Memory::default() },
+            now: Tick::ZERO,
+        }
     }
 
     pub fn accept(&mut self) -> StreamId {

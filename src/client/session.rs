@@ -179,6 +179,15 @@ impl<S: Read + Write> Session<S> {
     /// Reads the stream once, hands each complete message to `take`, and answers pings.
     #[inline]
     pub fn receive(&mut self, mut take: impl FnMut(Message<'_>)) -> Result<(), SessionError> {
+        self.receive_each(|_, message| take(message))
+    }
+
+    /// As [`Session::receive`], with each message's subscription. They count from 1.
+    #[inline]
+    pub fn receive_each(
+        &mut self,
+        mut take: impl FnMut(&[u8], Message<'_>),
+    ) -> Result<(), SessionError> {
         self.read()?;
         let input = std::mem::take(&mut self.input);
         let (mut rest, mut outcome) = (&input[..], Ok(()));
@@ -218,7 +227,7 @@ impl<S: Read + Write> Session<S> {
     fn step(
         &mut self,
         input: &[u8],
-        take: &mut impl FnMut(Message<'_>),
+        take: &mut impl FnMut(&[u8], Message<'_>),
         outcome: &mut Result<(), SessionError>,
     ) -> Result<usize, Unparsed> {
         const MSG: u64 = verb(b"msg");
@@ -233,10 +242,10 @@ impl<S: Read + Write> Session<S> {
         match line.verb {
             MSG | HMSG => {
                 let mut words = Words(line.arguments);
-                let (subject, _sid) = (words.next(), words.next());
+                let (subject, sid) = (words.next(), words.next());
                 let (message, len) =
                     line.body(input, subject, words, line.verb == HMSG, MAX_PAYLOAD)?;
-                take(message);
+                take(sid, message);
                 return Ok(len);
             }
             PING => self.output.extend_from_slice(b"PONG\r\n"),

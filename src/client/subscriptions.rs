@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 use super::connection::{Connection, Connections};
 use super::index::{Index, Place};
 use super::text;
+use crate::gossip::Subjects;
 use crate::io::StreamId;
 
 pub(super) struct Subscription {
@@ -74,6 +75,12 @@ impl Subscriptions {
 
     pub fn pattern(&self, id: u32) -> Vec<u8> {
         self.index.pattern(self.all[id as usize].place)
+    }
+
+    pub fn overlapping(&self, subjects: &Subjects) -> Vec<u32> {
+        let mut found = Vec::new();
+        self.index.find_overlapping(subjects, &mut found);
+        found
     }
 
     pub fn insert(&mut self, owner: &mut Connection, pattern: &[u8], sid: &[u8]) {

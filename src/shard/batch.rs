@@ -84,7 +84,7 @@ impl Batch {
                 None
             }
         };
-        self.next = position.map(|it| Position { number: it.number + 1, ..it });
+        self.next = position.map(|it| Position { number: it.number.wrapping_add(1), ..it });
         let is_new_subject = subject != Some(message.subject);
         message.write_record(is_new_subject, &mut self.records);
         if is_new_subject {
@@ -127,9 +127,18 @@ pub(crate) struct Cursor {
     entry: usize,
     offset: usize,
     subject: Range<usize>,
+    /// How many messages of the entry have been read.
+    read: u64,
+    /// Where the last message stands in its stream.
+    pub position: Option<Position>,
 }
 
 impl Cursor {
+    /// A cursor for the next batch.
+    pub fn restart(&self) -> Self {
+        Self { position: self.position, ..Self::default() }
+    }
+
     #[inline]
     pub fn has_more(&self, batch: &Batch) -> bool {
         self.entry < batch.entries.len()
@@ -138,8 +147,8 @@ impl Cursor {
     /// The next message with its origin, or the next gap.
     #[inline]
     pub fn next<'a>(&mut self, batch: &'a Batch) -> Option<Result<(NodeId, Message<'a>), &'a Gap>> {
-        let (origin, end) = match batch.entries.get(self.entry)?.0 {
-            Entry::Run { origin, end, .. } => (origin, end),
+        let (origin, first, end) = match batch.entries.get(self.entry)?.0 {
+            Entry::Run { origin, position, end, .. } => (origin, position, end),
             Entry::Gap(ref gap) => {
                 self.entry += 1;
                 return Some(Err(gap));
@@ -151,6 +160,9 @@ impl Cursor {
             self.subject = subject_of(self.offset, &message);
         }
         self.offset += message.record_len(has_subject);
+        self.position =
+            first.map(|it| Position { number: it.number.wrapping_add(self.read), ..it });
+        self.read = if self.offset == end { 0 } else { self.read + 1 };
         self.entry += usize::from(self.offset == end);
         message.subject = &batch.records[self.subject.clone()];
         Some(Ok((origin, message)))

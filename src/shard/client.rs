@@ -7,7 +7,7 @@ use super::{Context, Published, Service, ShardReport};
 use crate::client::{Access, Host, Server, Wires};
 use crate::counters::Counters;
 use crate::dedup::Key;
-use crate::gossip::{self, Message, NodeId, Producer, PublishError, Role, Run};
+use crate::gossip::{self, Gap, Message, NodeId, Producer, PublishError, Role, Run};
 use crate::io::{Event, StreamId, Streams};
 use crate::time::Tick;
 
@@ -73,6 +73,10 @@ impl Service for Clients {
 
     fn handle_run(&mut self, now: Tick, streams: &mut Streams, run: Run<'_>) {
         self.server.handle_messages(now, streams, run.messages());
+    }
+
+    fn handle_gap(&mut self, now: Tick, streams: &mut Streams, gap: &Gap) {
+        self.server.handle_gap(now, streams, gap);
     }
 
     fn handle_lane_event(&mut self, lane: u8, event: &gossip::Event) {

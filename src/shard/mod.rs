@@ -28,6 +28,7 @@ use std::time::{Duration, Instant};
 use crossbeam::channel::Receiver;
 use nix::time::ClockId;
 
+pub use crate::client::GAP_SUBJECT;
 use crate::counters::Counters;
 use crate::io::Driver;
 use crate::time::Tick;
@@ -40,7 +41,6 @@ pub(crate) use report::sum_counts;
 pub use report::{Gauge, Queue, ShardReport};
 use router::Router;
 pub(crate) use screen::Hook;
-pub use service::GAP_SUBJECT;
 pub(crate) use service::{Context, Published, Service};
 
 /// Room for a turn's input to be forwarded to every neighbour.

@@ -14,8 +14,6 @@ use crate::gossip::{self, Gap, Message, Messages, Producer, PublishError, Run};
 use crate::io::{Event, Outbox, StreamId, Streams};
 use crate::time::Tick;
 
-/// Where subscribers find gap notices, as JSON.
-pub const GAP_SUBJECT: &str = "$BRUIT.gap";
 /// What one publisher may publish in a turn, so that it cannot hold up the shard.
 const TURN_BYTES: usize = 256 << 10;
 /// Messages whose keys are looked up together, so that their cache misses overlap.
@@ -53,14 +51,8 @@ pub(crate) trait Service: Any + Send {
     /// out. What it published itself does not come back.
     fn handle_run(&mut self, _now: Tick, _streams: &mut Streams, _run: Run<'_>) {}
 
-    /// Takes a gap notice, by default as a message on [`GAP_SUBJECT`].
-    fn handle_gap(&mut self, now: Tick, streams: &mut Streams, gap: &Gap) {
-        let json = serde_json::to_vec(gap).expect("a gap is plain data");
-        let mut records = Vec::new();
-        Message::new(GAP_SUBJECT, &json).write_record(true, &mut records);
-        let origin = gap.origin.unwrap_or_default();
-        self.handle_run(now, streams, Run { origin, hops: 0, position: None, records: &records });
-    }
+    /// Takes word that messages were lost, in its place among the runs.
+    fn handle_gap(&mut self, _now: Tick, _streams: &mut Streams, _gap: &Gap) {}
 
     /// Takes an event of one of this shard's lanes.
     fn handle_lane_event(&mut self, _lane: u8, _event: &gossip::Event) {}

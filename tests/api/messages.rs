@@ -132,3 +132,23 @@ fn nats_clients_and_the_rust_api_hear_each_other_once() {
         assert!(clients.iter_mut().all(|each| each.receive().payload == text.as_bytes()));
     }
 }
+
+#[test]
+fn what_was_flushed_arrives_with_consecutive_positions() {
+    let first = ready(config(1));
+    let second = ready(joining(&first, 1));
+    let mut subscription = first.subscribe("ticks").unwrap();
+    let mut publisher = second.publisher().unwrap();
+    assert_eq!(publisher.flush(Duration::ZERO), Ok(()));
+    publish_numbers(&mut publisher, "ticks", 0..5000, 64);
+    assert_eq!(publisher.flush(PATIENCE), Ok(()));
+    publish_numbers(&mut publisher, "other", 0..1, 64);
+    publish_numbers(&mut publisher, "ticks", 5001..5002, 64);
+    let mut start = None;
+    for expected in (0..5000).chain([5001]) {
+        expect_numbers(&mut subscription, expected..expected + 1);
+        let position = subscription.position().unwrap();
+        let start = *start.get_or_insert(position);
+        assert_eq!((position.stream, position.number), (start.stream, start.number + expected));
+    }
+}

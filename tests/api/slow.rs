@@ -95,7 +95,9 @@ fn a_publisher_is_held_back_until_its_node_has_joined_and_loses_nothing() {
         }
         assert!(accepted < 10_000, "the queue has no cap");
     }
+    assert_eq!(publisher.flush(SHORT), Err(PublishError::TimedOut));
     drop(open);
+    assert_eq!(publisher.flush(PATIENCE), Ok(()));
     publish_numbers(&mut publisher, "early", accepted..accepted + 5000, 1024);
     expect_numbers(&mut subscription, 0..accepted + 5000);
 }

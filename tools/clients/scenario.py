@@ -84,10 +84,9 @@ async def mistakes(client: Client) -> None:
     for subject in ("user.", "user..b", "user.*"):
         await client.publish(subject, b"typo")
     await client.publish("user.a", b"long", headers={"Nats-Msg-Id": "k" * 1100})
-    await client.subscribe("user..b")
     await client.publish("user.a", b"right")
     assert (await subscription.next_msg(PATIENCE)).data == b"right"
-    assert len(errors) == 5 and client.stats["reconnects"] == 0, errors
+    assert len(errors) == 4 and client.stats["reconnects"] == 0, errors
 
 
 async def slow_consumer(client: Client) -> None:

@@ -158,7 +158,7 @@ impl Server {
         self.fan_out(now, wires, &answer, Extent::of(&answer), Audience::Only(stream));
     }
 
-    /// Acts on any command but a publication.
+    /// Acts on any command but a publication or a ping.
     #[inline(never)]
     pub(super) fn control(
         &mut self,
@@ -176,24 +176,10 @@ impl Server {
                 }
             }
             Command::Unsubscribe { sid, limit } => self.unsubscribe(stream, sid, limit),
-            Command::Ping => {
-                self.pong(now, wires, stream);
-                return Ok(());
-            }
-            Command::Ignored | Command::Publish(_) => return Ok(()),
+            Command::Ping | Command::Ignored | Command::Publish(_) => return Ok(()),
         }
         self.acknowledge(now, wires, stream);
         Ok(())
-    }
-
-    fn pong(&mut self, now: Tick, wires: &mut impl Wires, stream: StreamId) {
-        self.say(now, wires, stream, "PONG\r\n");
-        let Some(connection) = self.connections.get(stream) else { return };
-        let is_first = !std::mem::replace(&mut connection.has_pinged, true);
-        // Careful clients take no addresses from the greeting, which comes before TLS.
-        if is_first && connection.takes_updates && !self.neighbours.is_empty() {
-            self.say(now, wires, stream, &self.info_line());
-        }
     }
 
     fn connect(

@@ -38,6 +38,9 @@ impl Server {
         stream: StreamId,
         bytes: &[u8],
     ) {
+        if self.has_stopped_reading(now) {
+            return;
+        }
         let Some(connection) = self.connections.get(stream) else { return };
         (connection.quiet_since, connection.unanswered_pings) = (now, 0);
         let mut held = std::mem::take(&mut connection.input);
@@ -152,6 +155,10 @@ impl Server {
                     (1, Ok(()))
                 }
             },
+            Command::Ping => {
+                self.handle_ping(now, host, stream);
+                (1, Ok(()))
+            }
             other => (1, Ok(self.control(now, host.wires(), stream, other)?)),
         };
         *input = &input[done * len..];
@@ -222,6 +229,9 @@ impl Server {
     /// Tries each paused publisher again, and returns when the next quota opens.
     pub(super) fn resume_publishers(&mut self, now: Tick, host: &mut impl Host) -> Tick {
         let mut next = Tick::NEVER;
+        if self.has_stopped_reading(now) {
+            return next;
+        }
         let mut waiting = std::mem::take(&mut self.waiting);
         waiting.retain(|&stream| {
             let Some(connection) = self.connections.get(stream) else { return false };

@@ -3,6 +3,7 @@
 mod commands;
 mod deliver;
 mod input;
+mod promise;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -63,6 +64,8 @@ pub struct Server {
     tally: Tally,
     /// The paused publishers, in the order in which they are tried again.
     waiting: Vec<StreamId>,
+    /// The connections that are owed a `PONG`.
+    unconfirmed: Vec<StreamId>,
     /// The budget's list of outlets, while it is worked through.
     in_hand: Vec<StreamId>,
     /// The clients that were closed in this turn for a fault, and the error that each got.
@@ -72,6 +75,8 @@ pub struct Server {
     next_sweep: Tick,
     /// When a draining server closes its clients.
     closes_at: Option<Tick>,
+    /// Until when it then waits for the cluster to accept what they have pinged for.
+    confirms_until: Tick,
 }
 
 impl Server {
@@ -87,12 +92,14 @@ impl Server {
             budget: Budget::new(config, bystanders),
             tally: Tally::default(),
             waiting: Vec::new(),
+            unconfirmed: Vec::new(),
             in_hand: Vec::new(),
             expelled: Vec::new(),
             neighbours: Vec::new(),
             has_news: false,
             next_sweep: Tick::ZERO,
             closes_at: None,
+            confirms_until: Tick::NEVER,
         }
     }
 
@@ -156,8 +163,13 @@ impl Server {
     pub fn drain(&mut self, now: Tick, wires: &mut impl Wires, deadline: Tick) {
         if self.closes_at.is_none() {
             self.closes_at = Some(deadline.min(now + self.config.client_lame_duck));
+            self.confirms_until = now + (deadline - now) / 4 * 3;
             self.send_news(now, wires);
         }
+    }
+
+    fn has_stopped_reading(&self, now: Tick) -> bool {
+        self.closes_at.is_some_and(|closes_at| closes_at <= now)
     }
 
     /// Closes every client, after what is waiting for it.
@@ -195,8 +207,14 @@ impl Server {
 
     /// Resumes publishers, feeds subscribers and runs timers. Returns when it next needs a turn.
     pub fn turn(&mut self, now: Tick, host: &mut impl Host) -> Tick {
-        if self.closes_at.is_some_and(|closes_at| closes_at <= now) {
-            self.close_all(host.wires());
+        self.confirm(now, host);
+        if self.has_stopped_reading(now) {
+            for stream in self.connections.streams() {
+                let is_owed = self.connections.get(stream).is_some_and(|it| !it.pongs.is_empty());
+                if !is_owed || self.confirms_until <= now {
+                    self.end(host.wires(), stream, End::Drain);
+                }
+            }
         }
         if self.next_sweep <= now {
             self.next_sweep = now + SWEEP.min(self.config.client_ping_interval);
@@ -207,7 +225,9 @@ impl Server {
             (self.resume_publishers(now, host), host.has_other_subscribers());
         next = next.min(self.feed_subscribers(now, host.wires(), has_others));
         if self.connections.len() > 0 {
-            next = next.min(self.next_sweep).min(self.closes_at.unwrap_or(Tick::NEVER));
+            next = next
+                .min(self.next_sweep)
+                .min(self.closes_at.filter(|at| *at > now).unwrap_or(Tick::NEVER));
         }
         next
     }

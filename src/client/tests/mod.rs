@@ -2,6 +2,7 @@
 
 mod access;
 mod flow;
+mod promise;
 mod properties;
 mod protocol;
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::neighbors::Change;
 use super::wait;
-use crate::gossip::{Delivery, Gap, Message, NodeId};
+use crate::gossip::{Delivery, Gap, Message, NodeId, Position, Subjects};
 use crate::shard::batch::Batch;
 use crate::time::Tick;
 
@@ -113,6 +113,7 @@ enum Pace {
 
 pub(super) struct Feed {
     mailbox: Arc<Mailbox>,
+    pattern: String,
     capacity: usize,
     open: Batch,
     changes: Vec<Change>,
@@ -128,9 +129,10 @@ pub(super) struct Feed {
 }
 
 impl Feed {
-    pub fn new(mailbox: Arc<Mailbox>, capacity: usize) -> Self {
+    pub fn new(mailbox: Arc<Mailbox>, pattern: &str, capacity: usize) -> Self {
         Self {
             mailbox,
+            pattern: pattern.to_owned(),
             capacity: capacity.max(MIN_BUFFER),
             open: Batch::default(),
             changes: Vec::new(),
@@ -164,18 +166,27 @@ impl Feed {
 
     /// Returns whether it is time for [`Feed::flush`].
     #[inline]
-    pub fn push_message(&mut self, origin: NodeId, message: &Message<'_>) -> bool {
+    pub fn push_message(
+        &mut self,
+        origin: NodeId,
+        position: Option<Position>,
+        message: &Message<'_>,
+    ) -> bool {
         if !self.has_room() {
             self.dropped.0 += 1;
-            self.miss(&Gap { missed: Some(1), ..Gap::unknown(Some(origin)) });
+            self.miss(Some(origin), Some(1));
             return false;
         }
-        self.open.push_message(origin, None, message, 0);
+        self.open.push_message(origin, position, message, 0);
         self.open.size() >= BATCH_BYTES.min(self.capacity / 4)
     }
 
     pub fn push_gap(&mut self, gap: &Gap) {
-        if self.has_room() { self.open.push(Delivery::Gap(gap), 0) } else { self.miss(gap) }
+        match gap.subjects.overlaps(self.pattern.as_bytes()) {
+            true if self.has_room() => self.open.push(Delivery::Gap(gap), 0),
+            true => self.miss(gap.origin, gap.missed),
+            false => {}
+        }
     }
 
     pub fn push_change(&mut self, change: Change) {
@@ -186,11 +197,11 @@ impl Feed {
         }
     }
 
-    fn miss(&mut self, gap: &Gap) {
+    fn miss(&mut self, origin: Option<NodeId>, missed: Option<u64>) {
         let has_room = self.missed.len() < MAX_MISSED_ORIGINS;
-        let origin = gap.origin.filter(|_| has_room || self.missed.contains_key(&gap.origin));
+        let origin = origin.filter(|_| has_room || self.missed.contains_key(&origin));
         let total = self.missed.entry(origin).or_insert(Some(0));
-        *total = total.zip(gap.missed).map(|(total, more)| total.saturating_add(more));
+        *total = total.zip(missed).map(|(total, more)| total.saturating_add(more));
     }
 
     /// Hands over what has gathered. Returns when it must be called again, at the latest.
@@ -248,7 +259,8 @@ impl Feed {
 
     fn hand_over(&mut self, queue: &mut Queue, with_misses: bool) {
         while with_misses && let Some((origin, missed)) = self.missed.pop_first() {
-            self.open.push(Delivery::Gap(&Gap { missed, ..Gap::unknown(origin) }), 0);
+            let subjects = Subjects::of(self.pattern.as_bytes());
+            self.open.push(Delivery::Gap(&Gap { origin, missed, subjects }), 0);
         }
         queue.push(&mut self.open);
         for change in self.changes.drain(..) {
@@ -285,14 +297,14 @@ mod tests {
     fn overload(is_alone: bool) -> (f64, u64) {
         const MILLISECONDS: u64 = 40_000;
         let mailbox = Arc::<Mailbox>::default();
-        let mut feed = Feed::new(mailbox.clone(), 1 << 20);
+        let mut feed = Feed::new(mailbox.clone(), "a", 1 << 20);
         let (payload, mut held) = (vec![0; BATCH_BYTES], 0);
         for millisecond in 0..MILLISECONDS {
             let now = Tick::ZERO + Duration::from_millis(millisecond);
             if feed.is_catching_up() {
                 held += 1;
             } else {
-                feed.push_message(NodeId::default(), &Message::new("a", &payload));
+                feed.push_message(NodeId::default(), None, &Message::new("a", &payload));
             }
             feed.flush(now, is_alone);
             if millisecond % 2 == 0 {

@@ -1,7 +1,7 @@
 //! The shard's end of a publisher.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
 use std::task;
 
 use crossbeam::queue::ArrayQueue;
@@ -13,7 +13,13 @@ use crate::shard::{Context, Published};
 
 pub(super) struct Signals {
     pub is_closed: AtomicBool,
-    /// The task that waits for room in the ring.
+    /// Whether [`Signals::accepted`] will grow no more.
+    pub is_cut_off: AtomicBool,
+    /// Counted in bytes that went through the ring: how far a flush waits for, and how far the
+    /// cluster has accepted.
+    pub wanted: AtomicU64,
+    pub accepted: AtomicU64,
+    /// The task that waits for room in the ring, or for a flush.
     pub task: ArrayQueue<task::Waker>,
 }
 
@@ -25,6 +31,10 @@ pub(super) struct Intake {
     /// What was last taken from the ring, of which `published` bytes are done.
     records: Vec<u8>,
     published: usize,
+    /// The bytes that have been published in all.
+    total: u64,
+    /// The producer and that total as they were when a flush began to wait for the cluster.
+    mark: Option<(Producer, u64)>,
 }
 
 /// How far a turn got.
@@ -37,9 +47,15 @@ pub(super) struct Progress {
 
 impl Intake {
     pub fn new(ring: Consumer<u8>) -> Self {
-        let signals = Signals { is_closed: AtomicBool::new(false), task: ArrayQueue::new(1) };
+        let signals = Signals {
+            is_closed: false.into(),
+            is_cut_off: false.into(),
+            wanted: 0.into(),
+            accepted: 0.into(),
+            task: ArrayQueue::new(1),
+        };
         let (signals, producer) = (Arc::new(signals), Producer::default());
-        Self { ring, signals, producer, records: Vec::new(), published: 0 }
+        Self { ring, signals, producer, records: Vec::new(), published: 0, total: 0, mark: None }
     }
 
     pub fn signals(&self) -> Arc<Signals> {
@@ -91,7 +107,31 @@ impl Intake {
             outcome != Ok(Published::Fresh) || deliver(message)
         });
         self.published += advance.bytes;
+        self.total += advance.bytes as u64;
+        if refused > 0 {
+            self.cut_off();
+        }
         Progress { has_more: !advance.is_busy && !self.is_empty(), refused }
+    }
+
+    /// Ends a flush, once the cluster has accepted all that came before it.
+    pub fn confirm(&mut self, cx: &mut Context<'_>) {
+        let Signals { wanted, accepted, is_cut_off, .. } = &*self.signals;
+        let wanted = wanted.load(Ordering::Relaxed);
+        while wanted > accepted.load(Ordering::Relaxed)
+            && wanted <= self.total
+            && !is_cut_off.load(Ordering::Relaxed)
+        {
+            self.mark.get_or_insert((self.producer, self.total));
+            let Some((_, total)) = self.mark.take_if(|(it, _)| cx.is_accepted(it)) else { break };
+            accepted.store(total, Ordering::Relaxed);
+            self.wake_publisher();
+        }
+    }
+
+    fn cut_off(&self) {
+        self.signals.is_cut_off.store(true, Ordering::Release);
+        self.close();
     }
 
     fn refill(&mut self) {
@@ -111,6 +151,6 @@ impl Intake {
 
 impl Drop for Intake {
     fn drop(&mut self) {
-        self.close();
+        self.cut_off();
     }
 }

@@ -62,7 +62,7 @@ impl Api {
             return Err(Error::BadPattern(pattern));
         }
         let shard = self.subscriptions.fetch_add(1, Ordering::Relaxed) % shards.count();
-        let (subscription, feed) = Subscription::new(buffer, self.wakers[shard].clone());
+        let (subscription, feed) = Subscription::new(&pattern, buffer, self.wakers[shard].clone());
         let add = shards.call(shard, move |api: &mut ApiService, _| api.add_feed(&pattern, feed));
         add?.ok_or(Unresponsive { shard })?;
         Ok(subscription)

@@ -5,11 +5,12 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
 use rtrb::{Producer, RingBuffer};
 
 use super::intake::{Intake, Signals};
-use super::wait::block_on;
+use super::wait::{block_on, block_until};
 use crate::client::{header_key, is_subject};
 use crate::gossip::Message;
 use crate::gossip::message::{MAX_KEY, MAX_SUBJECT};
@@ -51,12 +52,16 @@ pub enum PublishError {
     /// its messages may have been published.
     #[error("the node is shutting down")]
     Closed,
+    /// [`Publisher::flush`] ran out of time. The messages are still on their way.
+    #[error("the cluster has not accepted the messages yet")]
+    TimedOut,
 }
 
 /// Publishes messages, which keep their order. [`Node::publisher`](crate::Node::publisher) makes one.
 ///
-/// A message is on its way when the call returns: there is nothing to flush, and both dropping the
-/// publisher and [`Node::shutdown`](crate::Node::shutdown) send what was accepted.
+/// A message is on its way when the call returns: both dropping the publisher and
+/// [`Node::shutdown`](crate::Node::shutdown) still send it. After [`Publisher::flush`], a crash of
+/// this node cannot lose it either.
 ///
 /// ```
 /// # use bruit::{Config, Message, Node};
@@ -78,6 +83,8 @@ pub struct Publisher {
     piece: Vec<u8>,
     /// The last subject that passed its check.
     known_subject: Vec<u8>,
+    /// The bytes that have gone into the ring.
+    sent: u64,
 }
 
 impl Publisher {
@@ -86,7 +93,7 @@ impl Publisher {
         let (ring, consumer) = RingBuffer::new(largest_piece.max(MIN_RING_BYTES));
         let intake = Intake::new(consumer);
         let (signals, piece, known_subject) = (intake.signals(), Vec::new(), Vec::new());
-        (Self { ring, signals, shard, payload_limit, piece, known_subject }, intake)
+        (Self { ring, signals, shard, payload_limit, piece, known_subject, sent: 0 }, intake)
     }
 
     /// Publishes a message, and blocks while the cluster takes no more.
@@ -126,6 +133,34 @@ impl Publisher {
             poll_fn(|cx| self.poll_send(cx)).await?;
         }
         Ok(())
+    }
+
+    /// Waits until the cluster has accepted all that was published so far: a neighbour holds it, if
+    /// the node has one. That takes a round trip.
+    pub fn flush(&mut self, timeout: Duration) -> Result<(), PublishError> {
+        let deadline = Instant::now().checked_add(timeout);
+        block_until(deadline, self.flush_async()).unwrap_or(Err(PublishError::TimedOut))
+    }
+
+    /// As [`Publisher::flush`], on any runtime and without a time limit. It can be cancelled.
+    pub async fn flush_async(&mut self) -> Result<(), PublishError> {
+        let Signals { wanted, accepted, is_cut_off, task, .. } = &*self.signals;
+        let sent = self.sent;
+        if wanted.swap(sent, Ordering::Relaxed) < sent {
+            self.shard.wake();
+        }
+        poll_fn(|cx| {
+            task.force_push(cx.waker().clone());
+            // Pairs with the intake's fence, as in `poll_send`.
+            fence(Ordering::SeqCst);
+            let is_cut_off = is_cut_off.load(Ordering::Acquire);
+            match accepted.load(Ordering::Relaxed) >= sent {
+                true => Poll::Ready(Ok(())),
+                false if is_cut_off => Poll::Ready(Err(PublishError::Closed)),
+                false => Poll::Pending,
+            }
+        })
+        .await
     }
 
     #[inline]
@@ -177,6 +212,7 @@ impl Publisher {
     fn try_send(&mut self) -> Result<(), PublishError> {
         self.check_open()?;
         self.ring.push_entire_slice(&self.piece).map_err(|_| PublishError::Busy)?;
+        self.sent += self.piece.len() as u64;
         // Waking orders this thread with the shard's turns. If the intake is still open afterwards,
         // every turn after the one that closes it sees the piece.
         self.shard.wake();

@@ -7,7 +7,7 @@ use super::intake::Intake;
 use super::neighbors::{Change, Neighbors};
 use crate::client::{Index, Place, is_subject};
 use crate::counters::{Counters, counters};
-use crate::gossip::{self, Gap, Message, NodeId, Run};
+use crate::gossip::{self, Gap, Message, NodeId, Position, Run};
 use crate::io::Streams;
 use crate::shard::{Context, Service, ShardReport};
 use crate::time::Tick;
@@ -47,7 +47,13 @@ struct Feeds {
 
 impl Feeds {
     #[inline]
-    fn deliver(&mut self, now: Tick, origin: NodeId, message: &Message<'_>) {
+    fn deliver(
+        &mut self,
+        now: Tick,
+        origin: NodeId,
+        position: Option<Position>,
+        message: &Message<'_>,
+    ) {
         let (subject, targets) = &mut self.route;
         if subject.is_empty() || subject != message.subject {
             if !is_subject(message.subject) {
@@ -60,7 +66,7 @@ impl Feeds {
         }
         for target in targets {
             let (feed, _) = &mut self.all[*target as usize];
-            if feed.push_message(origin, message) {
+            if feed.push_message(origin, position, message) {
                 feed.flush(now, self.is_alone);
                 self.is_behind |= feed.is_catching_up();
             }
@@ -138,7 +144,7 @@ impl ApiService {
             }
             let progress = intake.publish(cx, |message| {
                 if !feeds.all.is_empty() {
-                    feeds.deliver(now, self.id, message);
+                    feeds.deliver(now, self.id, None, message);
                 }
                 !feeds.is_behind
             });
@@ -156,6 +162,7 @@ impl Service for ApiService {
         }
         self.feeds.is_alone = self.feeds.all.len() == 1 && !cx.has_other_subscribers();
         let has_more = self.publish(cx);
+        self.intakes.iter_mut().for_each(|intake| intake.confirm(cx));
         let next = self.feeds.flush(cx.now);
         if has_more && !self.feeds.is_behind { cx.now } else { next }
     }
@@ -169,7 +176,9 @@ impl Service for ApiService {
     }
 
     fn handle_run(&mut self, now: Tick, _: &mut Streams, run: Run<'_>) {
-        run.messages().for_each(|message| self.feeds.deliver(now, run.origin, &message));
+        for (position, message) in run.positioned() {
+            self.feeds.deliver(now, run.origin, position, &message);
+        }
     }
 
     fn handle_gap(&mut self, _: Tick, _: &mut Streams, gap: &Gap) {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use super::feed::{Feed, Item, Mailbox};
 use super::neighbors::Change;
 use super::wait::{block_on, block_until};
-use crate::gossip::{DownReason, Gap, Message, NodeId, Peer};
+use crate::gossip::{DownReason, Gap, Message, NodeId, Peer, Position};
 use crate::io::Waker;
 use crate::shard::batch::{Batch, Cursor};
 
@@ -26,8 +26,8 @@ pub enum Event<'a> {
         /// The message.
         message: Message<'a>,
     },
-    /// Messages were missed at this point: the cluster could not supply them, in which case they
-    /// may have been on any subject, or this subscription's buffer had no room for them.
+    /// Messages were missed at this point: the cluster could not supply some that the pattern may
+    /// cover, or this subscription's buffer had no room for them.
     Gap(Gap),
     /// The node has a link to this peer, and had none. A new subscription starts with one of these
     /// for each peer that is linked already.
@@ -70,9 +70,9 @@ pub struct Subscription {
 }
 
 impl Subscription {
-    pub(super) fn new(buffer: usize, shard: Waker) -> (Self, Feed) {
+    pub(super) fn new(pattern: &str, buffer: usize, shard: Waker) -> (Self, Feed) {
         let mailbox = Arc::<Mailbox>::default();
-        let feed = Feed::new(mailbox.clone(), buffer);
+        let feed = Feed::new(mailbox.clone(), pattern, buffer);
         let (batch, cursor) = Default::default();
         (Self { mailbox, shard, batch, cursor, change: None, is_change_unread: false }, feed)
     }
@@ -114,6 +114,12 @@ impl Subscription {
         self.next_event()
     }
 
+    /// Where the last message that it yielded stands in its stream, which is the same at every
+    /// node. `None` if that message was published on this node.
+    pub fn position(&self) -> Option<Position> {
+        self.cursor.position
+    }
+
     #[inline]
     fn has_event(&self) -> bool {
         self.cursor.has_more(&self.batch) || self.is_change_unread
@@ -142,7 +148,7 @@ impl Subscription {
         match queue.pop() {
             Some(Item::Batch(batch)) => {
                 queue.recycle(std::mem::replace(&mut self.batch, batch));
-                self.cursor = Cursor::default();
+                self.cursor = self.cursor.restart();
             }
             Some(Item::Change(change)) => {
                 (self.change, self.is_change_unread) = (Some(change), true)
