@@ -135,7 +135,12 @@ pub fn run(args: &Args) -> Result<()> {
     // No other run on the same server shares these subjects.
     let prefix = format!("{:06x}", rand::random::<u32>() >> 8);
     let _idle = connect_idle(args, servers.subscribing, &prefix)?;
-    await_route(&servers, &format!("{prefix}.probe"), args.traffic.payload)?;
+    await_route(
+        dial(servers.publishing)?,
+        dial(servers.subscribing)?,
+        &format!("{prefix}.probe"),
+        args.traffic.payload,
+    )?;
     let warm_up = args.common.duration.min(WARM_UP);
     load(args, &servers, &format!("{prefix}.w"), "warming up", warm_up)?;
     let Run { subscribers, offered, accepted, elapsed, cpu } =
@@ -219,8 +224,14 @@ fn connect_idle(args: &Args, address: SocketAddr, prefix: &str) -> Result<Vec<Se
 }
 
 /// Waits until a probe gets from the publishers' server to the subscribers'.
-fn await_route(servers: &Servers, subject: &str, size: usize) -> Result<()> {
-    let (mut sender, mut listener) = (connect(servers.publishing)?, connect(servers.subscribing)?);
+pub(super) fn await_route(
+    near: TcpStream,
+    far: TcpStream,
+    subject: &str,
+    size: usize,
+) -> Result<()> {
+    let (mut sender, mut listener) =
+        (Session::open(near, &Login::default())?, Session::open(far, &Login::default())?);
     let limit = sender.max_payload();
     ensure!(size <= limit, "the server takes at most {limit} bytes in a message");
     listener.subscribe(subject)?;
@@ -270,7 +281,7 @@ fn publish(
 }
 
 /// Waits for the last messages, and returns when the last of all arrived.
-fn await_deliveries(subscribers: &[Subscriber], accepted: u64) -> Result<Tick> {
+pub(super) fn await_deliveries(subscribers: &[Subscriber], accepted: u64) -> Result<Tick> {
     let (since, mut end) = (now(), Tick::ZERO);
     for subscriber in subscribers {
         loop {

@@ -14,6 +14,7 @@ pub mod progress;
 mod relay;
 pub mod report;
 pub mod schedule;
+mod wan;
 pub mod wire;
 
 /// The arguments of `bruit bench`.
@@ -36,6 +37,8 @@ enum Bench {
     Client(client::Args),
     /// A cluster of real processes, from a publisher on one to a subscriber on each
     Cluster(cluster::Args),
+    /// Two nodes over an emulated line, with delay, loss and competing TCP. Needs root
+    Wan(Box<wan::Args>),
     /// A DHT node with a full table, asked from thousands of addresses
     Dht(dht::Args),
     #[command(hide = true)]
@@ -57,6 +60,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Some(Bench::Tether(tether)) => tether.exec(),
         Some(Bench::Relay(args)) => relay::run(&args),
         Some(Bench::RelayFloor(floor)) => floor.run(),
+        Some(Bench::Wan(args)) => wan::run(&args),
         None => relay::run(&args.relay),
     }
 }

@@ -36,12 +36,12 @@ pub struct Traffic {
     pub broadcast: String,
 }
 
-fn parse_seconds(text: &str) -> Result<Duration, String> {
+pub(super) fn parse_seconds(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().filter(|seconds| (0.01..=86_400.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.01 to 86400".to_owned())
 }
 
-fn parse_payload(text: &str) -> Result<usize, String> {
+pub(super) fn parse_payload(text: &str) -> Result<usize, String> {
     let Size(bytes) = Size::parse(text)?;
     if !(Stamp::LEN..=Size::mib(64).0).contains(&bytes) {
         return Err(format!("expected {} bytes, which hold a stamp, to 64MiB", Stamp::LEN));

@@ -53,10 +53,11 @@ impl Namespace {
         setns(&self.0, CloneFlags::CLONE_NEWNET).expect("whoever made a namespace may enter it");
     }
 
-    fn run(&self, line: &str) -> Result<()> {
+    pub(super) fn run(&self, line: &str) -> Result<()> {
         let (program, words) = line.split_once(' ').unwrap_or((line, ""));
         let output = self.enter(|| Command::new(program).args(words.split(' ')).output());
-        let output = output.with_context(|| format!("cannot run {program}, which --veth needs"))?;
+        let output =
+            output.with_context(|| format!("cannot run {program}, which sets up the network"))?;
         ensure!(
             output.status.success(),
             "`{line}` failed: {}",

@@ -118,10 +118,13 @@ settings! {
         /// What seals packets. A link uses AEGIS-128X2, which is faster, unless either end asks for
         /// AES-128-GCM.
         cipher: Cipher = Cipher::Aegis,
+        /// Whether links that lose packets, and have room, send parity from which the peer rebuilds
+        /// them. A link does so if both ends allow it.
+        fec: bool = true,
         /// The largest UDP payload that links probe for. Raise it to 8972 for jumbo frames.
         max_datagram: Size = Size(1472) => Size(1200)..=Size::kib(16),
-        /// The most bytes that a peer may have in flight to this node on one link. Socket buffers may lower it.
-        link_window: Size = Size::mib(4) => Size::kib(16)..=Size::mib(256),
+        /// The most bytes that a peer may have in flight to this node on one link.
+        link_window: Size = Size::mib(128) => Size::kib(16)..=Size::mib(256),
         /// The most links on one lane, gateways and handshakes included.
         max_links: usize = 4096 => 4..=60_000,
         /// Handshakes a second, on each lane, above which a dialler must first prove its address.

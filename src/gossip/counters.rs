@@ -17,6 +17,12 @@ counters! {
         control_bytes,
         /// Packets declared lost.
         lost_packets,
+        /// Packets declared lost that turned out to be late.
+        late_packets,
+        /// Packets of parity sent.
+        repair_packets,
+        /// Lost packets rebuilt from parity.
+        rebuilt_packets,
         /// Links dialled.
         dials,
         /// Handshakes completed.

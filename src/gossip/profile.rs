@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::broadcast::{Budget, LaneRates};
-use super::{Config, Identity, NodeId};
+use super::link::Bottleneck;
+use super::{Config, Identity, NodeId, Role};
 use crate::health;
 
 /// A node as its lanes know it. Each lane gets a clone; clones share the retention budget, the
-/// measure of the node's line and the gateways' bandwidth caps.
+/// measure of the node's line and the model of the path to each peer.
 #[derive(Clone, Debug)]
 pub struct Profile {
     /// The node's key pair.
@@ -33,7 +33,7 @@ pub struct Profile {
     pub versions: std::ops::RangeInclusive<u8>,
     pub(super) budget: Budget,
     pub(super) lane_rates: LaneRates,
-    gateway_meters: Arc<Mutex<BTreeMap<NodeId, Arc<AtomicU64>>>>,
+    bottlenecks: Arc<Mutex<BTreeMap<(NodeId, bool), Bottleneck>>>,
 }
 
 impl Profile {
@@ -50,14 +50,16 @@ impl Profile {
             receive_buffer: usize::MAX,
             is_screened: false,
             versions: super::link::VERSIONS,
-            gateway_meters: Arc::default(),
+            bottlenecks: Arc::default(),
         }
     }
 
-    /// The meter that all lanes' links to one gateway peer share.
-    pub(super) fn gateway_meter(&self, peer: NodeId) -> Arc<AtomicU64> {
-        let mut meters = self.gateway_meters.lock().unwrap_or_else(PoisonError::into_inner);
-        meters.retain(|_, meter| Arc::strong_count(meter) > 1);
-        meters.entry(peer).or_default().clone()
+    /// The bottleneck that all lanes' links to one peer share.
+    pub(super) fn bottleneck(&self, peer: NodeId, role: Role) -> Bottleneck {
+        let is_gateway = role == Role::Gateway;
+        let cap = self.config.gateway_bandwidth.filter(|_| is_gateway).map(|cap| cap.0);
+        let mut all = self.bottlenecks.lock().unwrap_or_else(PoisonError::into_inner);
+        all.retain(|_, bottleneck| bottleneck.is_in_use());
+        all.entry((peer, is_gateway)).or_insert_with(|| Bottleneck::new(cap)).clone()
     }
 }

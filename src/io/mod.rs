@@ -25,6 +25,7 @@ mod spares;
 mod stats;
 mod streams;
 mod token;
+pub(crate) mod tun;
 mod udp;
 mod uring;
 mod waker;

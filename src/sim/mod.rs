@@ -16,5 +16,5 @@ mod tests;
 mod world;
 
 pub(crate) use chaos::run_case;
-pub(crate) use network::Conditions;
+pub(crate) use network::{Conditions, Line};
 pub(crate) use scenario::{Outcome, Scenario};

@@ -15,8 +15,6 @@ const STEP_NANOS: u64 = 100_000;
 const FIRST_IP: u32 = Ipv4Addr::new(10, 0, 0, 1).to_bits();
 pub const LISTEN_PORT: u16 = 7740;
 pub const DIAL_PORT: u16 = 40_000;
-/// The longest wait in a host's queue. What would wait longer is dropped.
-const MAX_QUEUE: Duration = Duration::from_millis(50);
 
 pub fn address(host: usize, port: u16) -> SocketAddr {
     (Ipv4Addr::from_bits(FIRST_IP + host as u32), port).into()
@@ -55,25 +53,80 @@ impl Default for Conditions {
     }
 }
 
-/// One direction of a host's connection to the network.
-#[derive(Clone, Debug, Default)]
+/// One direction of a line: a queue, a rate, and then delay, loss and reordering.
+#[derive(Clone, Debug)]
 pub struct Line {
     /// Bytes a second, if it is limited.
     pub bandwidth: Option<u64>,
+    /// The longest wait in its queue. A packet that would wait longer is dropped.
+    pub buffer: Duration,
+    pub delay: Duration,
+    /// The share of packets that are lost, and how many go in a row on average.
+    pub loss: f64,
+    pub burst: f64,
+    /// The share of packets that come late, and the most by which they do.
+    pub reordering: f64,
+    pub lateness: Duration,
     pub drops_udp: bool,
+    pub state: LineState,
+}
+
+/// What a line remembers of the packets before.
+#[derive(Clone, Debug, Default)]
+pub struct LineState {
     busy_until: Tick,
+    is_losing: bool,
+}
+
+impl Default for Line {
+    fn default() -> Self {
+        Self {
+            bandwidth: None,
+            buffer: Duration::from_millis(50),
+            delay: Duration::ZERO,
+            loss: 0.0,
+            burst: 1.0,
+            reordering: 0.0,
+            lateness: Duration::ZERO,
+            drops_udp: false,
+            state: LineState::default(),
+        }
+    }
 }
 
 impl Line {
-    /// When bytes that reach the line at `at` have passed it. Only datagrams overflow.
-    fn pass(&mut self, at: Tick, len: usize, is_datagram: bool) -> Option<Tick> {
-        if is_datagram && (self.drops_udp || self.busy_until - at > MAX_QUEUE) {
+    /// How long a packet that came at `at` would wait.
+    pub fn queue(&self, at: Tick) -> Duration {
+        self.state.busy_until - at
+    }
+
+    /// When a packet that reaches the line at `at` arrives, if it does.
+    pub fn carry(&mut self, rng: &mut impl RngExt, at: Tick, len: usize) -> Option<Tick> {
+        if self.drops_udp || self.queue(at) > self.buffer {
             return None;
         }
-        let Some(bandwidth) = self.bandwidth else { return Some(at) };
-        self.busy_until =
-            self.busy_until.max(at) + Duration::from_secs_f64(len as f64 / bandwidth as f64);
-        Some(self.busy_until)
+        let arrival = self.carry_reliably(at, len);
+        let mut chance = |share: f64| share > 0.0 && rng.random_bool(share.min(1.0));
+        // Gilbert's model: the chance of a loss depends on whether the packet before was lost.
+        self.state.is_losing = chance(match self.state.is_losing {
+            _ if self.burst <= 1.0 || self.loss <= 0.0 => self.loss,
+            true => 1.0 - 1.0 / self.burst,
+            false => self.loss / (1.0 - self.loss) / self.burst,
+        });
+        let lateness = if chance(self.reordering) {
+            self.lateness.mul_f64(rng.random())
+        } else {
+            Duration::ZERO
+        };
+        (!self.state.is_losing).then_some(arrival + lateness)
+    }
+
+    /// When bytes arrive that are never dropped, as on a connection.
+    fn carry_reliably(&mut self, at: Tick, len: usize) -> Tick {
+        let Some(bandwidth) = self.bandwidth else { return at + self.delay };
+        self.state.busy_until =
+            self.state.busy_until.max(at) + Duration::from_secs_f64(len as f64 / bandwidth as f64);
+        self.state.busy_until + self.delay
     }
 }
 
@@ -124,13 +177,11 @@ impl Network {
         now: Tick,
         from: usize,
         to: usize,
-        len: usize,
-        is_datagram: bool,
+        mut carry: impl FnMut(&mut Line, Tick) -> Option<Tick>,
     ) -> Option<Tick> {
-        let left_at =
-            self.ports[from].up.pass(now, len, is_datagram).filter(|_| self.is_open(from, to))?;
+        let left_at = carry(&mut self.ports[from].up, now).filter(|_| self.is_open(from, to))?;
         // A line is booked in the order of sending, so latency is added after both.
-        Some(self.ports[to].down.pass(left_at, len, is_datagram)? + self.latency(from, to))
+        Some(carry(&mut self.ports[to].down, left_at)? + self.latency(from, to))
     }
 
     /// When the copies of a datagram arrive.
@@ -144,18 +195,15 @@ impl Network {
     ) -> [Option<Tick>; 2] {
         let is_too_large =
             |host: usize| self.ports[host].max_datagram.is_some_and(|most| len > most);
-        let mut chance = |share: f64| share > 0.0 && rng.random_bool(share);
         if to >= self.ports.len() || is_too_large(from) || is_too_large(to) {
             return [None; 2];
         }
         let Conditions { loss, duplication, reordering, lateness, .. } = self.conditions;
-        let arrival = self.travel(now, from, to, len, true).filter(|_| !chance(loss));
-        let (is_late, is_doubled) = (chance(reordering), chance(duplication));
-        let mut delayed = |at: Tick| at + lateness.mul_f64(rng.random());
-        [
-            arrival.map(|at| if is_late { delayed(at) } else { at }),
-            arrival.filter(|_| is_doubled).map(&mut delayed),
-        ]
+        let mut core = Line { loss, reordering, lateness, ..Line::default() };
+        let arrival = self.travel(now, from, to, |line, at| line.carry(rng, at, len));
+        let arrival = arrival.and_then(|at| core.carry(rng, at, len));
+        let is_doubled = duplication > 0.0 && rng.random_bool(duplication);
+        [arrival, arrival.filter(|_| is_doubled).map(|at| at + lateness.mul_f64(rng.random()))]
     }
 
     /// When bytes on a TCP connection arrive. Loss shows as the delay of a retransmission.
@@ -167,7 +215,7 @@ impl Network {
         to: usize,
         len: usize,
     ) -> Option<Tick> {
-        let arrival = self.travel(now, from, to, len, false)?;
+        let arrival = self.travel(now, from, to, |line, at| Some(line.carry_reliably(at, len)))?;
         Some(if rng.random_bool(self.conditions.loss) {
             arrival + 3 * self.latency(from, to)
         } else {

@@ -135,7 +135,7 @@ impl Args {
 }
 
 /// A new key, in a file that has no name and so is never left behind.
-fn key_file() -> Result<(Keyring, File)> {
+pub(super) fn key_file() -> Result<(Keyring, File)> {
     let (key, mut file) =
         (ClusterKey::generate(), File::from(memfd_create("key", MFdFlags::MFD_CLOEXEC)?));
     writeln!(file, "{}", key.reveal())?;

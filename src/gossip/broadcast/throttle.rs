@@ -22,7 +22,7 @@ const LAGGING_WEAR: u64 = 16;
 const STRAGGLING_WEAR: u64 = 160;
 /// A frame that leaves within this time needs no closer look.
 const NO_LAG_NANOS: u64 = 4_000_000;
-const CUT: f64 = 0.85;
+const CUT: f64 = 0.92;
 /// In bytes a second. It keeps the time that a frame costs finite.
 const LEAST_RATE: f64 = 1.0;
 /// The growth of the limit in the first intervals without a hint.

@@ -1,24 +1,28 @@
 //! The sealed packets of one link: what goes into the next, and what comes out of each.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use zerocopy::FromBytes;
 
 use super::LinkId;
-use super::congestion::{Bandwidth, Congestion};
+use super::congestion::Congestion;
 use super::control::Control;
-use super::frame::{
-    FRAME_HEADER_LEN, MAX_FRAME, Overhang, Splicer, Writer, frames, protocol, put_frame,
-};
+use super::fec::{self, Protector, Restorer};
+use super::frame::{FRAME_HEADER_LEN, MAX_FRAME, Overhang, Writer, frames, protocol, put_frame};
 use super::handshake::Session;
+use super::hello::Capabilities;
 use super::packet::{HEADER_LEN, Header, KeyChain, MAX_SIZE, Prefix, TAG_LEN, full_size, kind};
 use super::received::{Ack, MAX_ACK_DELAY, Received};
-use super::recovery::{Recovery, Sent};
+use super::recovery::{Found, Recovery, Sent};
 use super::route::Sink;
 use super::size::{BlackHole, PacketSize};
+use super::splicer::Splicer;
 use crate::gossip::Role;
 use crate::gossip::context::Context;
 use crate::time::Tick;
+
+const MIN_ACK_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Supplies a link with gossip frames, only as fast as it can send them.
 pub trait Source {
@@ -54,6 +58,16 @@ impl Source for () {
     fn fill(&mut self, _: &mut Context, _: &mut Writer<'_>) {}
 }
 
+/// What a packet is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Plain,
+    /// Parity will follow.
+    Protected,
+    Repair,
+    SizeProbe,
+}
+
 /// What one link has carried.
 #[derive(Clone, Copy, Default)]
 pub struct Traffic {
@@ -72,7 +86,13 @@ pub struct Channel {
     overhang: Overhang,
     pub recovery: Recovery,
     pub congestion: Congestion,
-    pub bandwidth: Option<Bandwidth>,
+    /// The two sides of forward error correction, if the link has agreed on it.
+    protector: Option<Box<Protector>>,
+    restorer: Option<Box<Restorer>>,
+    rebuilt: VecDeque<(u64, Vec<u8>)>,
+    /// Whether the source has nothing more to send, and when that was last so.
+    is_drained: bool,
+    drained_at: Tick,
     pub size: PacketSize,
     pub control: Control,
     /// Frames that are sent once, ahead of all data, and never again.
@@ -80,6 +100,7 @@ pub struct Channel {
     needs_ping: bool,
     /// Bytes sent since the last packet that asked for a prompt acknowledgement.
     unasked: usize,
+    asked_at: Tick,
     /// The window that this node offers the peer.
     pub offered_window: usize,
     /// Set when not even the smallest full datagram passes.
@@ -93,9 +114,11 @@ impl Channel {
         lane: u8,
         session: &Session,
         rtt: Duration,
+        congestion: Congestion,
         max_datagram: usize,
         offered_window: usize,
     ) -> Self {
+        let has_fec = session.terms.capabilities.has(Capabilities::FEC);
         Self {
             to_peer: Prefix::new(lane, kind::SEALED, session.token),
             sealing: KeyChain::new(session.terms.cipher(), session.sending),
@@ -105,13 +128,18 @@ impl Channel {
             splicer: Splicer::default(),
             overhang: Overhang::default(),
             recovery: Recovery::new(rtt),
-            congestion: Congestion::new(session.hello.window, rtt),
-            bandwidth: None,
+            congestion,
+            protector: has_fec.then(Box::default),
+            restorer: has_fec.then(Box::default),
+            rebuilt: VecDeque::new(),
+            is_drained: true,
+            drained_at: Tick::ZERO,
             size: PacketSize::new(max_datagram),
             control: Control::default(),
             notes: Vec::new(),
             needs_ping: false,
             unasked: 0,
+            asked_at: Tick::ZERO,
             offered_window,
             is_black_holed: false,
             traffic: Traffic::default(),
@@ -121,9 +149,7 @@ impl Channel {
 
     /// Replaces a guess by the handshake's round trip. One that is longer may include a resend.
     pub fn shorten_first_rtt(&mut self, rtt: Duration) {
-        let rtt = rtt.min(self.recovery.rtt.smoothed());
-        self.recovery = Recovery::new(rtt);
-        self.congestion.set_pace(rtt);
+        self.recovery = Recovery::new(rtt.min(self.recovery.rtt.smoothed()));
     }
 
     /// The keys for path probes: sending, then receiving.
@@ -179,6 +205,38 @@ impl Channel {
         cx.counters.link.received_bytes += len;
         self.traffic.received_bytes += len;
 
+        let kind = header.prefix.kind;
+        if let (kind::PROTECTED | kind::PROTECTED_URGENT, Some(restorer)) =
+            (kind, &mut self.restorer)
+        {
+            restorer.keep(number, plain);
+        }
+        if self.take_frames(cx, (number, plain), inbox, sender, inlet) {
+            let is_urgent =
+                matches!(kind, kind::SEALED_URGENT | kind::PROTECTED_URGENT) || !is_in_turn;
+            self.received.owe_ack(if is_urgent { cx.now } else { cx.now + MAX_ACK_DELAY });
+        }
+        while let Some((number, plain)) = self.rebuilt.pop_front() {
+            if self.received.is_fresh(number) && !self.splicer.is_too_late(number) {
+                cx.counters.link.rebuilt_packets += 1;
+                self.take_frames(cx, (number, &plain), inbox, sender, inlet);
+            }
+        }
+        Some(self.received.is_newest(number))
+    }
+
+    /// Returns whether the packet must be acknowledged.
+    #[inline]
+    fn take_frames(
+        &mut self,
+        cx: &mut Context,
+        (number, plain): (u64, &[u8]),
+        inbox: &mut Vec<u8>,
+        sender: Sender,
+        inlet: &mut impl Inlet,
+    ) -> bool {
+        // One that was rebuilt has not been received, and its other frames are stale or may come twice.
+        let is_rebuilt = self.received.is_fresh(number);
         inlet.preview(plain);
         let mut wants_ack = false;
         for frame in frames(plain) {
@@ -194,8 +252,14 @@ impl Channel {
                     gossip = self.splicer.join(number.wrapping_sub(1), false, frame.body)
                 }
                 (_, true) => outcome = None,
-                (protocol::ACK, _) => outcome = self.handle_ack(cx, frame.body),
                 (protocol::CONTROL, _) => outcome = self.control.receive(frame.body, inbox),
+                _ if is_rebuilt => {}
+                (protocol::ACK, _) => outcome = self.handle_ack(cx, frame.body),
+                (protocol::REPAIR, _) => {
+                    let rebuilt =
+                        self.restorer.as_mut().and_then(|each| each.repair(number, frame.body));
+                    outcome = rebuilt.map(|packets| self.rebuilt.extend(packets));
+                }
                 (protocol::PING, _) => {}
                 (protocol::BLACK_HOLE, _) => self.is_black_holed = true,
                 (other, _) => put_frame(inbox, other, frame.body),
@@ -205,18 +269,22 @@ impl Channel {
             }
             cx.counters.link_drops.malformed += u64::from(outcome.is_none());
         }
-        if wants_ack {
-            let is_urgent = header.prefix.kind == kind::SEALED_URGENT || !is_in_turn;
-            self.received.owe_ack(if is_urgent { cx.now } else { cx.now + MAX_ACK_DELAY });
-        }
-        Some(self.received.is_newest(number))
+        wants_ack
     }
 
     fn handle_ack(&mut self, cx: &mut Context, body: &[u8]) -> Option<()> {
         let ack = Ack::parse(body).filter(|ack| ack.end <= self.next_number)?;
-        let sample = self.recovery.handle_ack(cx.now, &ack, |packet| {
-            self.congestion.acked(packet.len.into());
+        let mut acked = 0;
+        let sample = self.recovery.handle_ack(cx.now, &ack, |packet, found| {
+            acked += usize::from(packet.len);
             self.size.acked(packet.len.into());
+            if found == Found::Late {
+                if !packet.is_size_probe {
+                    self.congestion.found(packet.at, packet.len.into());
+                    cx.counters.link.late_packets += 1;
+                }
+                return;
+            }
             if packet.is_size_probe {
                 self.size.probe_ended(cx.now, true);
             }
@@ -224,12 +292,9 @@ impl Channel {
                 self.control.settle(batch, true);
             }
         });
-        if let Some(sample) = sample {
-            self.congestion.observe_rtt(cx.now, sample);
-        }
         self.settle(cx);
         self.congestion.set_limit(ack.window);
-        self.congestion.finish_ack(ack.end, self.next_number, self.recovery.rtt.smoothed());
+        self.congestion.acked(cx.now, acked, sample);
         Some(())
     }
 
@@ -242,7 +307,7 @@ impl Channel {
             if let Some(batch) = packet.batch {
                 self.control.settle(batch, false);
             }
-            self.congestion.lost(packet.len.into());
+            self.congestion.lost(packet.at, packet.len.into());
             self.traffic.lost_packets += 1;
             cx.counters.link.lost_packets += 1;
             largest_lost = largest_lost.max(usize::from(packet.len));
@@ -263,16 +328,31 @@ impl Channel {
     pub fn handle_timeout(&mut self, cx: &mut Context) {
         self.settle(cx);
         self.needs_ping |= self.recovery.take_probe(cx.now);
+        if let Some(protector) = self.protector.as_mut().filter(|each| each.deadline() <= cx.now) {
+            protector.close(self.congestion.repairable_loss());
+        }
     }
 
     /// When the link needs attention next, given whether it has frames to send.
-    pub fn deadline(&self, now: Tick, has_frames: bool) -> Tick {
-        let mut resume_at = Tick::NEVER;
-        if has_frames && self.has_window() {
-            let capped_until = self.bandwidth.as_ref().map_or(now, Bandwidth::resume_at);
-            resume_at = self.congestion.resume_at().max(capped_until);
-        }
-        self.recovery.deadline().min(self.received.ack_due()).min(resume_at)
+    pub fn deadline(&self, has_frames: bool) -> Tick {
+        let is_paced = (has_frames || self.has_repair()) && self.has_window();
+        let resume_at = if is_paced { self.congestion.resume_at() } else { Tick::NEVER };
+        let block_at = self.protector.as_deref().map_or(Tick::NEVER, Protector::deadline);
+        self.recovery.deadline().min(self.received.ack_due()).min(resume_at).min(block_at)
+    }
+
+    #[inline]
+    fn has_repair(&self) -> bool {
+        self.protector.as_deref().is_some_and(Protector::has_repair)
+    }
+
+    /// Parity only ever takes the room that messages leave.
+    #[inline]
+    fn wants_protection(&self, now: Tick) -> bool {
+        let rtt = self.recovery.rtt.smoothed();
+        self.protector.is_some()
+            && Protector::is_worthwhile(self.congestion.repairable_loss(), rtt)
+            && now - self.drained_at < rtt
     }
 
     #[inline]
@@ -282,9 +362,7 @@ impl Channel {
 
     #[inline]
     fn may_send_data(&self, now: Tick) -> bool {
-        self.has_window()
-            && !self.congestion.is_paced(now)
-            && !self.bandwidth.as_ref().is_some_and(|cap| cap.is_spent(now))
+        self.has_window() && self.congestion.resume_at() <= now
     }
 
     /// Control is never held back by the window.
@@ -307,21 +385,33 @@ impl Channel {
     ) -> bool {
         let is_udp = matches!(sink, Sink::Udp(..));
         let size = full_size(if is_udp { self.size.get() } else { MAX_SIZE });
+        if self.is_drained {
+            self.drained_at = cx.now;
+        }
+        let (purpose, data_size) = match is_udp && self.wants_protection(cx.now) {
+            true => (Purpose::Protected, size - fec::OVERHEAD),
+            false => (Purpose::Plain, size),
+        };
         let mut has_filled_one = false;
         loop {
-            let has_data = source.has_frames() && self.may_send_data(cx.now);
-            if !has_data && !self.must_send(cx.now) {
+            self.is_drained = !source.has_frames();
+            let may_send = self.may_send_data(cx.now);
+            let has_data = may_send && !self.is_drained;
+            let has_room = if has_data || self.must_send(cx.now) {
+                sink.write(data_size, |room| {
+                    let len = self.write_packet(cx, room, purpose, |cx, packet| {
+                        if has_data {
+                            source.fill(cx, packet);
+                        }
+                    });
+                    has_filled_one |= len == data_size;
+                    len
+                })
+            } else if may_send && self.has_repair() {
+                sink.write(size, |room| self.write_packet(cx, room, Purpose::Repair, |_, _| {}))
+            } else {
                 break;
-            }
-            let has_room = sink.write(size, |room| {
-                let len = self.write_packet(cx, room, false, |cx, packet| {
-                    if has_data {
-                        source.fill(cx, packet);
-                    }
-                });
-                has_filled_one |= len == size;
-                len
-            });
+            };
             if !has_room {
                 return false;
             }
@@ -339,9 +429,26 @@ impl Channel {
             sink.write(size, |room| {
                 self.size.probe_sent(size);
                 self.needs_ping = true;
-                self.write_packet(cx, room, true, |_, packet| packet.pad())
+                self.write_packet(cx, room, Purpose::SizeProbe, |_, packet| packet.pad())
             });
         }
+    }
+
+    /// Each acknowledgement costs both ends a trip through the kernel, so they are asked for only as
+    /// often as keeps the window open and the model of a busy line current.
+    #[inline]
+    fn asks_for_ack(&mut self, now: Tick, len: usize, is_pressing: bool) -> bool {
+        self.unasked += len;
+        let is_sample_due =
+            || now - self.asked_at >= (self.recovery.rtt.min() / 8).max(MIN_ACK_INTERVAL);
+        let asks = is_pressing
+            || 4 * self.unasked >= self.congestion.window()
+            || (self.congestion.is_filling() && is_sample_due());
+        if asks {
+            (self.unasked, self.asked_at) = (0, now);
+            self.recovery.sent_urgent(now);
+        }
+        asks
     }
 
     #[inline]
@@ -349,13 +456,17 @@ impl Channel {
         &mut self,
         cx: &mut Context,
         room: &mut [u8],
-        is_size_probe: bool,
+        purpose: Purpose,
         fill: impl FnOnce(&mut Context, &mut Writer<'_>),
     ) -> usize {
         let tickets_before = self.recovery.tickets.len();
-        let end = room.len() - TAG_LEN;
+        let (end, number) = (room.len() - TAG_LEN, self.next_number);
         let frames = &mut room[HEADER_LEN..end];
         let mut packet = Writer::new(frames, &mut self.overhang, &mut self.recovery.tickets);
+        let is_repair = purpose == Purpose::Repair
+            && (self.protector.as_mut().and_then(|each| each.next_repair(number)))
+                .is_some_and(|repair| packet.try_frame(protocol::REPAIR, repair));
+        let is_size_probe = purpose == Purpose::SizeProbe;
         // One that is nearly due rides along, which saves it a packet of its own.
         if self.received.ack_due() <= cx.now + MAX_ACK_DELAY / 3 && !is_size_probe {
             self.ack.clear();
@@ -376,9 +487,9 @@ impl Channel {
             return 0;
         }
 
-        let (len, number) = (HEADER_LEN + frames_len + TAG_LEN, self.next_number);
+        let len = HEADER_LEN + frames_len + TAG_LEN;
         let mut prefix = self.to_peer;
-        if gossip_len > 0 || is_ping || batch.is_some() {
+        if gossip_len > 0 || is_ping || is_repair || batch.is_some() {
             let tickets = (self.recovery.tickets.len() - tickets_before) as u16;
             let at = cx.now;
             self.recovery.sent(Sent {
@@ -390,25 +501,27 @@ impl Channel {
                 is_size_probe,
                 is_acked: false,
             });
-            self.congestion.sent(cx.now, len, self.recovery.in_flight);
-            self.unasked += len;
-            // Each acknowledgement costs both ends a trip through the kernel, so they are asked
-            // for only as often as keeps the window open.
-            let is_pressing = batch.is_some() && self.control.is_pressing();
-            if is_ping || is_pressing || 4 * self.unasked >= self.congestion.window() {
-                (prefix.kind, self.unasked) = (kind::SEALED_URGENT, 0);
-                self.recovery.sent_urgent(cx.now);
+            self.congestion.sent(cx.now, len);
+            let is_urgent = self.asks_for_ack(
+                cx.now,
+                len,
+                is_ping || (batch.is_some() && self.control.is_pressing()),
+            );
+            let protector = self.protector.as_mut().filter(|_| purpose == Purpose::Protected);
+            prefix.kind = if protector.is_some() { kind::PROTECTED } else { kind::SEALED }
+                + u8::from(is_urgent);
+            if let Some(protector) = protector {
+                let (loss, rtt) = (self.congestion.repairable_loss(), self.recovery.rtt.smoothed());
+                protector.add(cx.now, number, &room[HEADER_LEN..][..frames_len], loss, rtt);
             }
         }
         self.sealing.seal(Header::new(prefix, number), &mut room[..len]);
         self.next_number += 1;
 
-        if let Some(cap) = &self.bandwidth {
-            cap.spend(cx.now, len);
-        }
         self.traffic.sent_bytes += len as u64;
         let counters = &mut cx.counters.link;
         counters.sent_packets += 1;
+        counters.repair_packets += u64::from(is_repair);
         counters.sent_bytes += len as u64;
         counters.control_bytes += if gossip_len > 0 { frames_len - gossip_len } else { len } as u64;
         len

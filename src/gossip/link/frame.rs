@@ -11,8 +11,6 @@ pub const FRAME_HEADER_LEN: usize = 3;
 /// The longest body. Any frame fits the smallest packet, so it never spans more than two.
 pub const MAX_FRAME: usize = 1150;
 const _: () = assert!(HEADER_LEN + FRAME_HEADER_LEN + MAX_FRAME + TAG_LEN <= full_size(BASE_SIZE));
-/// Halves kept while their other half is late or lost.
-const MAX_HALVES: usize = 16;
 
 /// What a frame is for.
 pub mod protocol {
@@ -33,6 +31,8 @@ pub mod protocol {
     pub const PROBE_SEEN: u8 = 0x08;
     /// Tells the dialler that full datagrams do not reach it, so that it moves to TCP.
     pub const BLACK_HOLE: u8 = 0x09;
+    /// Parity of some earlier packets.
+    pub const REPAIR: u8 = 0x0a;
 }
 
 /// Appends a frame.
@@ -199,55 +199,5 @@ impl<'a> Writer<'a> {
             self.pad();
         }
         (self.len, self.gossip_len)
-    }
-}
-
-/// Joins the two halves of cut frames, whichever arrives first.
-#[derive(Default)]
-pub struct Splicer {
-    halves: Vec<Half>,
-    /// Packets before this one may complete a half that is no longer kept.
-    horizon: u64,
-}
-
-#[derive(Default)]
-struct Half {
-    /// The number of the packet that holds the frame's start. `None` when the entry is free.
-    cut_in: Option<u64>,
-    is_start: bool,
-    bytes: Vec<u8>,
-}
-
-impl Splicer {
-    /// Such a packet must stay unacknowledged, so that its frames are sent again.
-    #[inline]
-    pub fn is_too_late(&self, number: u64) -> bool {
-        number < self.horizon
-    }
-
-    /// Takes one half of the frame that was cut in packet `cut_in`, and returns the frame if that
-    /// completes it.
-    #[inline]
-    pub fn join(&mut self, cut_in: u64, is_start: bool, bytes: &[u8]) -> Option<&[u8]> {
-        let bytes = &bytes[..bytes.len().min(MAX_FRAME)];
-        let is_other = |half: &Half| half.cut_in == Some(cut_in) && half.is_start != is_start;
-        if let Some(index) = self.halves.iter().position(is_other) {
-            let half = &mut self.halves[index];
-            half.cut_in = None;
-            half.bytes.extend_from_slice(bytes);
-            if is_start {
-                half.bytes.rotate_right(bytes.len());
-            }
-            return Some(&half.bytes);
-        }
-        if self.halves.len() < MAX_HALVES && self.halves.iter().all(|half| half.cut_in.is_some()) {
-            self.halves.push(Half::default());
-        }
-        let half = self.halves.iter_mut().min_by_key(|half| half.cut_in)?;
-        self.horizon = self.horizon.max(half.cut_in.map_or(0, |dropped| dropped.saturating_add(2)));
-        (half.cut_in, half.is_start) = (Some(cut_in), is_start);
-        half.bytes.clear();
-        half.bytes.extend_from_slice(bytes);
-        None
     }
 }

@@ -10,6 +10,14 @@ use crate::gossip::{Cipher, Role};
 /// The versions of the link protocol that this release speaks. A link uses the highest in common.
 pub const VERSIONS: RangeInclusive<u8> = 2..=2;
 
+/// What a stock host's socket holds.
+const USUAL_BUFFER: usize = 104 << 10;
+
+/// The kinds of extension.
+mod extension {
+    pub const BUFFER: u64 = 1;
+}
+
 /// Optional parts of the protocol, a bit each. A link uses those that both hellos name, so bits
 /// that this release does not know drop out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,6 +26,8 @@ pub struct Capabilities(u64);
 impl Capabilities {
     /// Packets are sealed with AEGIS-128X2. Without it, with AES-128-GCM.
     pub const AEGIS: Self = Self(1);
+    /// Either end may send parity.
+    pub const FEC: Self = Self(2);
 
     pub fn with(self, other: Self, is_offered: bool) -> Self {
         if is_offered { Self(self.0 | other.0) } else { self }
@@ -54,6 +64,8 @@ pub struct Hello {
     pub client_address: Option<String>,
     pub filter: Filter,
     pub capabilities: Capabilities,
+    /// The bytes that the sender's socket holds, and so the largest burst that it can take.
+    pub buffer: usize,
 }
 
 impl Hello {
@@ -66,13 +78,17 @@ impl Hello {
         out.put_bytes(self.client_address.as_deref().unwrap_or_default().as_bytes());
         out.put_bytes(&self.filter.patterns().join(&b' '));
         out.put_varint(self.capabilities.0);
+        let mut buffer = Vec::new();
+        buffer.put_varint(self.buffer as u64);
+        out.put_varint(extension::BUFFER);
+        out.put_bytes(&buffer);
     }
 
     /// No version changes these fields, so that any two releases can name their difference.
     /// Extensions follow them, each a kind and its bytes.
     pub fn read(reader: &mut Reader<'_>) -> Option<Self> {
         let [oldest, newest, lanes] = reader.array()?;
-        let hello = Self {
+        let mut hello = Self {
             versions: oldest..=newest,
             lanes,
             incarnation: reader.u64()?,
@@ -85,9 +101,13 @@ impl Hello {
                 Filter::new(patterns.filter(|pattern| !pattern.is_empty()).map(<[u8]>::to_vec))
             },
             capabilities: Capabilities(reader.varint()?),
+            buffer: USUAL_BUFFER,
         };
         while !reader.is_empty() {
-            let (_kind, _body) = (reader.varint()?, reader.bytes()?);
+            let (kind, mut body) = (reader.varint()?, Reader(reader.bytes()?));
+            if kind == extension::BUFFER {
+                hello.buffer = body.varint()? as usize;
+            }
         }
         Some(hello)
     }
@@ -139,6 +159,7 @@ mod tests {
             lanes: 8,
             incarnation: 1,
             window: 1 << 20,
+            buffer: 1 << 16,
             address: "[::1]:7740".parse().unwrap(),
             cluster: "default".to_owned(),
             client_address: Some("relay.example:4222".to_owned()),

@@ -30,7 +30,10 @@ impl Links {
         };
         let id = self.by_token(prefix.token.get());
         match (prefix.kind, id) {
-            (kind::SEALED | kind::SEALED_URGENT, Some(id)) => {
+            (
+                kind::SEALED | kind::SEALED_URGENT | kind::PROTECTED | kind::PROTECTED_URGENT,
+                Some(id),
+            ) => {
                 return self.handle_sealed(cx, id, from, packet, inbox, inlet);
             }
             (kind::INITIATION, _) => {
@@ -43,7 +46,9 @@ impl Links {
                 let is_taken = self.handle_unsealed(cx, id, prefix.kind, from, packet).is_some();
                 cx.counters.link_drops.replayed += u64::from(!is_taken);
             }
-            (kind::RESPONSE..=kind::PATH_ECHO, None) => cx.counters.link_drops.unknown_link += 1,
+            (kind::RESPONSE..=kind::PROTECTED_URGENT, None) => {
+                cx.counters.link_drops.unknown_link += 1
+            }
             _ => cx.counters.link_drops.malformed += 1,
         }
         None

@@ -11,6 +11,7 @@ mod congestion;
 mod control;
 mod curve;
 mod dial;
+mod fec;
 pub(crate) mod frame;
 mod handshake;
 mod hello;
@@ -22,6 +23,7 @@ mod received;
 mod recovery;
 mod route;
 mod size;
+mod splicer;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -34,7 +36,8 @@ use self::accept::Acceptor;
 use self::channel::Channel;
 pub(crate) use self::channel::{Inlet, Sender, Source};
 pub use self::check::{PathCheck, PathReport};
-use self::congestion::Bandwidth;
+pub(crate) use self::congestion::Bottleneck;
+use self::congestion::Congestion;
 pub(crate) use self::control::MAX_CONTROL;
 use self::dial::Dial;
 pub(crate) use self::dial::Failure;
@@ -55,6 +58,8 @@ use crate::time::Tick;
 
 /// How long a closed link stays to finish its last control messages.
 const LINGER: Duration = Duration::from_secs(1);
+/// No burst need be larger, however much the socket holds.
+const MAX_BUFFER: usize = 4 << 20;
 const MAX_CLIENT_ADDRESS: usize = 255;
 
 /// A link's place in its lane's table. It is reused once the link is closed.
@@ -131,14 +136,16 @@ impl Links {
             versions: profile.versions.clone(),
             lanes: config.lanes,
             incarnation: cx.rng.random(),
+            window: config.link_window.0,
             // The kernel charges a datagram about twice its size.
-            window: config.link_window.0.min(profile.receive_buffer / 2),
+            buffer: (profile.receive_buffer / 2).min(MAX_BUFFER),
             address: profile.address,
             cluster: config.cluster.clone(),
             client_address: profile.client_address.clone().filter(is_fit),
             filter: Filter::new(config.import.iter().map(|pattern| pattern.clone().into_bytes())),
             capabilities: Capabilities::default()
-                .with(Capabilities::AEGIS, config.cipher == Cipher::Aegis),
+                .with(Capabilities::AEGIS, config.cipher == Cipher::Aegis)
+                .with(Capabilities::FEC, config.fec),
         };
         let mut links = Self {
             lane,
@@ -351,7 +358,7 @@ impl Links {
                     self.awake.push_back(id);
                     return false;
                 }
-                deadline = link.channel.deadline(cx.now, source.has_frames());
+                deadline = link.channel.deadline(source.has_frames());
             }
             deadline = deadline.min(link.path.deadline());
         }
@@ -448,14 +455,16 @@ impl Links {
     }
 
     fn channel(&self, cx: &Context, session: &Session, role: Role, rtt: Duration) -> Channel {
-        let mut channel =
-            Channel::new(self.lane, session, rtt, cx.config.max_datagram.0, self.hello.window);
-        channel.bandwidth =
-            cx.config.gateway_bandwidth.filter(|_| role == Role::Gateway).map(|cap| Bandwidth {
-                spent_until: self.profile.gateway_meter(session.peer),
-                bytes_per_second: cap.0 as u64,
-            });
-        channel
+        let bottleneck = self.profile.bottleneck(session.peer, role);
+        let congestion = Congestion::new(bottleneck, session.hello.window, session.hello.buffer);
+        Channel::new(
+            self.lane,
+            session,
+            rtt,
+            congestion,
+            cx.config.max_datagram.0,
+            self.hello.window,
+        )
     }
 
     /// Why no link can be had with that peer. Counts the refusal.

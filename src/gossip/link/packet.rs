@@ -31,6 +31,9 @@ pub mod kind {
     pub const SEALED_URGENT: u8 = 5;
     pub const PATH_PROBE: u8 = 6;
     pub const PATH_ECHO: u8 = 7;
+    /// The two kinds of sealed packet again, when parity will follow.
+    pub const PROTECTED: u8 = 8;
+    pub const PROTECTED_URGENT: u8 = 9;
 }
 
 /// How every packet begins.

@@ -10,7 +10,7 @@ use crate::time::Tick;
 pub const MAX_ACK_DELAY: Duration = Duration::from_millis(20);
 const WORDS: u64 = 64;
 /// How far behind the newest packet another can still be judged.
-const WINDOW: u64 = (WORDS - 1) * 64;
+pub const WINDOW: u64 = (WORDS - 1) * 64;
 /// Each packet is reported this many times, so that a lost acknowledgement costs nothing.
 const REPORTS: usize = 3;
 const MAX_ACK_LEN: usize = 512;

@@ -1,15 +1,22 @@
 //! Packets in flight: what became of them, and when to ask.
+//!
+//! Loss is judged by time, as in RFC 8985: a packet is lost when a later one has arrived and it is
+//! overdue by more than the path has lately been seen to reorder.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::congestion::Sample;
 use super::frame::Ticket;
 use super::received::{Ack, MAX_ACK_DELAY};
 use crate::health::Rtt;
 use crate::time::Tick;
 
-/// A packet is lost once one this much newer has arrived, as in RFC 9002.
-const REORDERING: u64 = 3;
+/// How long the worst reordering is remembered, and the most that is waited for.
+const REORDERING_MEMORY: Duration = Duration::from_secs(10);
+const MAX_REORDERING: Duration = Duration::from_millis(100);
+/// Lost packets that are remembered, in case they were only late.
+const MAX_MISSING: usize = 512;
 const GRANULARITY: Duration = Duration::from_millis(1);
 /// Probes never come further apart, unless the round trip is longer, so a path that heals is
 /// noticed soon.
@@ -30,13 +37,26 @@ pub struct Sent {
     pub is_acked: bool,
 }
 
+/// How an acknowledgement finds a packet.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Found {
+    InFlight,
+    /// It had been given up for lost.
+    Late,
+}
+
 pub struct Recovery {
     packets: VecDeque<Sent>,
+    missing: VecDeque<Sent>,
     /// The tickets of all `packets`, in order.
     pub tickets: VecDeque<Ticket>,
     /// Frames whose packets were lost, for broadcast to collect.
     pub lost: Vec<Ticket>,
     pub rtt: Rtt,
+    /// The newest sample. Until there is one, `rtt` holds a guess.
+    latest_rtt: Option<Duration>,
+    /// The most by which a packet has lately been overtaken, and until when that counts.
+    reordering: (Duration, Tick),
     pub in_flight: usize,
     acked_end: u64,
     /// Since when an acknowledgement has been awaited in vain.
@@ -53,7 +73,10 @@ impl Recovery {
             packets: VecDeque::new(),
             tickets: VecDeque::new(),
             lost: Vec::new(),
+            missing: VecDeque::new(),
             rtt,
+            latest_rtt: None,
+            reordering: (Duration::ZERO, Tick::ZERO),
             in_flight: 0,
             acked_end: 0,
             waiting_since: Tick::NEVER,
@@ -96,25 +119,44 @@ impl Recovery {
         &mut self,
         now: Tick,
         ack: &Ack<'_>,
-        mut on_acked: impl FnMut(&Sent),
-    ) -> Option<Duration> {
-        let (mut sample, before) = (None, self.in_flight);
+        mut on_acked: impl FnMut(&Sent, Found),
+    ) -> Option<Sample> {
+        let (mut sample, mut overtaken_at, before) = (None, Tick::NEVER, self.in_flight);
         for range in ack.ranges() {
-            let first = self.packets.partition_point(|packet| packet.number < *range.start());
-            let covered = self.packets.range_mut(first..);
-            for packet in covered.take_while(|packet| packet.number <= *range.end()) {
-                if !std::mem::replace(&mut packet.is_acked, true) {
-                    self.in_flight -= usize::from(packet.len);
-                    on_acked(packet);
-                    if packet.number + 1 == ack.end {
-                        sample = Some((now - packet.at).saturating_sub(ack.delay));
+            for (packets, found) in
+                [(&mut self.packets, Found::InFlight), (&mut self.missing, Found::Late)]
+            {
+                let first = packets.partition_point(|packet| packet.number < *range.start());
+                for packet in
+                    packets.range_mut(first..).take_while(|packet| packet.number <= *range.end())
+                {
+                    if std::mem::replace(&mut packet.is_acked, true) {
+                        continue;
+                    }
+                    if found == Found::InFlight {
+                        self.in_flight -= usize::from(packet.len);
+                    }
+                    on_acked(packet, found);
+                    if packet.number < self.acked_end {
+                        overtaken_at = overtaken_at.min(packet.at);
+                    } else if packet.number + 1 == ack.end {
+                        let rtt = (now - packet.at).saturating_sub(ack.delay);
+                        sample = Some(Sample { sent_at: packet.at, rtt });
                     }
                 }
             }
         }
         self.acked_end = self.acked_end.max(ack.end);
-        if let Some(sample) = sample {
-            self.rtt.observe(sample);
+        if let Some(Sample { rtt, .. }) = sample {
+            if self.latest_rtt.replace(rtt).is_none() {
+                self.rtt = Rtt::default();
+            }
+            self.rtt.observe(rtt);
+        }
+        let lateness = (now - overtaken_at).saturating_sub(self.expected_rtt());
+        let allowance = (lateness + lateness / 4).min(MAX_REORDERING);
+        if allowance > self.reordering.0 || self.reordering.1 <= now {
+            self.reordering = (allowance, now + REORDERING_MEMORY);
         }
         if self.in_flight < before {
             self.await_ack(now);
@@ -122,12 +164,17 @@ impl Recovery {
         sample
     }
 
+    fn expected_rtt(&self) -> Duration {
+        self.rtt.smoothed().max(self.latest_rtt.unwrap_or_default())
+    }
+
     /// When the oldest packet counts as lost.
+    #[inline]
     fn loss_at(&self) -> Tick {
         match self.packets.front() {
-            Some(oldest) if oldest.number + REORDERING < self.acked_end => Tick::ZERO,
             Some(oldest) if oldest.number < self.acked_end => {
-                oldest.at + (self.rtt.smoothed() * 9 / 8).max(GRANULARITY)
+                let rtt = self.expected_rtt();
+                oldest.at + rtt + self.reordering.0.max(rtt / 16).max(GRANULARITY)
             }
             _ => Tick::NEVER,
         }
@@ -145,6 +192,10 @@ impl Recovery {
                 self.in_flight -= usize::from(oldest.len);
                 self.lost.extend(tickets);
                 on_lost(&oldest);
+                if self.missing.len() == MAX_MISSING {
+                    self.missing.pop_front();
+                }
+                self.missing.push_back(oldest);
             }
         }
         (self.waiting_since, self.probe_at, self.probes) = (Tick::NEVER, Tick::NEVER, 0);

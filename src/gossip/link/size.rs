@@ -22,6 +22,9 @@ pub struct PacketSize {
     search_at: Tick,
     smallest_lost: usize,
     loss_reports: u8,
+    /// Whether anything has been acknowledged since the last report. Losses are declared one by one
+    /// as their time runs out, and all that one acknowledgement showed make one report.
+    has_news: bool,
 }
 
 /// What to do about a path on which large packets vanish while small ones pass.
@@ -44,6 +47,7 @@ impl PacketSize {
             search_at: Tick::ZERO,
             smallest_lost: usize::MAX,
             loss_reports: 0,
+            has_news: false,
         }
     }
 
@@ -87,18 +91,19 @@ impl PacketSize {
 
     #[inline]
     pub fn acked(&mut self, len: usize) {
+        self.has_news = true;
         if len >= self.smallest_lost {
             (self.smallest_lost, self.loss_reports) = (usize::MAX, 0);
         }
     }
 
-    /// Takes the largest packet that one acknowledgement showed to be lost.
+    /// Takes the largest packet of those that were found lost together.
     pub fn lost(&mut self, len: usize) -> Option<BlackHole> {
         if len <= BASE_SIZE / 2 {
             return None;
         }
         self.smallest_lost = self.smallest_lost.min(len);
-        self.loss_reports += 1;
+        self.loss_reports += u8::from(std::mem::take(&mut self.has_news));
         if self.loss_reports < BLACK_HOLE_REPORTS {
             return None;
         }

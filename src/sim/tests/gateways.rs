@@ -52,7 +52,8 @@ fn in_a_ring_with_spare_gateways_a_message_enters_once_and_outlives_the_active_o
 fn what_a_filter_leaves_out_is_no_gap_and_costs_next_to_nothing() {
     for broadcast in [Mode::Tree, Mode::Flood] {
         let mut world = clusters(
-            &[Config { broadcast, ..Config::default() }, importing("wanted.*")],
+            // Parity would count as the filter's cost.
+            &[Config { broadcast, fec: false, ..Config::default() }, importing("wanted.*")],
             &[(4, 0)],
         );
         world.network.conditions.loss = 0.01;

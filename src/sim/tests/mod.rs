@@ -5,6 +5,7 @@ mod flow;
 mod gateways;
 mod links;
 mod membership;
+mod wan;
 
 use std::cell::RefCell;
 use std::ops::Range;

@@ -1,0 +1,67 @@
+//! This node's share of a line whose queue somebody else keeps.
+//!
+//! Bytes added to a standing queue, or withheld from it, move the round trip by their time at the
+//! line's rate. Set against their time at this node's rate, that is its share.
+
+use std::time::Duration;
+
+use super::step::{Action, Step};
+
+/// The share to hold, unless loss says that the flows beside it are many.
+const FAIR: f64 = 0.5;
+/// From this share on, there is nobody else.
+const WHOLE: f64 = 0.85;
+
+#[derive(Debug)]
+pub struct Share {
+    /// The round trips after the last steps, newest first.
+    rtts: [Duration; 4],
+    /// What the last probe and the last drain showed. A queue that grows by itself raises one as
+    /// much as it lowers the other.
+    by_probe: f64,
+    by_drain: f64,
+}
+
+impl Share {
+    pub fn new(rtt: Duration) -> Self {
+        Self { rtts: [rtt; 4], by_probe: FAIR, by_drain: FAIR }
+    }
+
+    pub fn rtt(&self) -> Duration {
+        self.rtts[0]
+    }
+
+    pub fn least_rtt(&self) -> Duration {
+        self.rtts.into_iter().min().unwrap_or_default()
+    }
+
+    pub fn observe(&mut self, step: &Step) {
+        self.rtts.rotate_right(1);
+        self.rtts[0] = step.after;
+        let (gain, (length, busy)) = (step.action.gain(), step.acting_seconds());
+        let share =
+            (step.after.as_secs_f64() - step.before.as_secs_f64()) / ((gain - 1.0) * length);
+        // Another flow's back-off swamps the measure, and a sender with too little to send spoils it.
+        if !(-1.0..=2.0).contains(&share) || busy < 0.8 * length {
+            return;
+        }
+        match step.action {
+            Action::Probe => self.by_probe = share,
+            Action::Drain => self.by_drain = share,
+            Action::Search | Action::Cruise => {}
+        }
+    }
+
+    fn get(&self) -> f64 {
+        self.by_probe.midpoint(self.by_drain)
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.get() >= WHOLE && self.by_probe.min(self.by_drain) > FAIR
+    }
+
+    /// What to multiply the rate by, to go part of the way to the fair share.
+    pub fn correction(&self) -> f64 {
+        (FAIR / self.get().max(0.01)).powf(0.3).clamp(0.85, 1.4)
+    }
+}
