@@ -132,6 +132,11 @@ impl Families {
             ("passive_peers", "Spare peers.", lane.passive_peers as f64),
             ("open_links", "Links of every kind, handshakes included.", lane.open_links as f64),
             ("streams", "Publishers' streams tracked.", lane.streams as f64),
+            (
+                "unacknowledged_messages",
+                "Messages published here that no other node is known to have.",
+                lane.unacknowledged_messages as f64,
+            ),
             ("retention_bytes", "Memory that retention holds.", lane.retention_bytes as f64),
             ("retention_seconds", "How far back retention reaches.", lane.retention_seconds),
             (

@@ -40,8 +40,7 @@ pub fn run(sources: Sources) -> anyhow::Result<()> {
     let logs = Logs::install(&config.logs)?;
     let outcome = Process::start(sources, config, &origins, logs.clone()).and_then(|process| {
         let outcome = process.supervise(&signals, huge_pages);
-        process.stop();
-        outcome
+        outcome.and(process.stop())
     });
     logs.flush();
     outcome
@@ -206,14 +205,15 @@ impl Process {
         Ok(ignored)
     }
 
-    fn stop(&self) {
+    fn stop(&self) -> anyhow::Result<()> {
         let timeout = self.config.admin.drain_timeout;
         tracing::info!(timeout = %humantime::format_duration(timeout), "draining");
         notify(&[NotifyState::Stopping]);
         // On a thread of its own, so that even a shard that is stuck cannot delay the exit.
         let (admin, (sender, done)) = (self.admin.clone(), channel::bounded(1));
-        std::thread::spawn(move || sender.send(admin.node.shutdown(timeout)));
-        if done.recv_timeout(timeout + STOP_GRACE) == Ok(true) {
+        std::thread::spawn(move || sender.send(admin.node.stop(timeout)));
+        let outcome = done.recv_timeout(timeout + STOP_GRACE).unwrap_or(Err(0));
+        if outcome.is_ok() {
             tracing::info!("stopped");
         } else {
             tracing::warn!("stopped before all that was accepted had been handed over");
@@ -221,6 +221,12 @@ impl Process {
         if let Some(path) = &self.config.admin.control {
             // One that is left behind is replaced at the next start.
             let _ = std::fs::remove_file(path);
+        }
+        match outcome {
+            Err(messages @ 1..) => {
+                bail!("{messages} accepted messages may be lost: no peer acknowledged them")
+            }
+            _ => Ok(()),
         }
     }
 }

@@ -66,7 +66,7 @@ settings! {
         max_payload: Size = Size::mib(1) => Size::kib(1)..=Size::mib(64),
         /// Memory for recent messages, shared out among the busy lanes. Repair draws on it.
         retention_bytes: Size = Size::mib(256) => Size::mib(1)..=Size::mib(1 << 20),
-        /// How long messages are kept for repair. Older traffic is refused. All nodes should agree.
+        /// How long messages are kept for repair. All nodes should agree.
         retention_time: Duration = secs(30) => secs(1)..=secs(86_400),
         /// A subject pattern that this cluster takes from gateways. With none, it takes everything.
         /// All members must agree.

@@ -123,13 +123,13 @@ counters! {
     pub struct BroadcastDrops as "gossip_drops" by "reason" {
         /// A frame that was already held.
         duplicate,
-        /// A frame older than the retention time, or than what its stream can still judge.
+        /// A frame that its stream has passed, or a flood that is older than the retention time.
         too_old,
         /// A flooded frame that has made all its hops, and goes no further.
         ttl,
         /// A frame or message that is not laid out as it must be.
         malformed,
-        /// A frame of a stream that has not been introduced yet.
+        /// A frame under an alias that its sender has not introduced.
         unknown_stream,
         /// A new stream when the table is full.
         table_full,

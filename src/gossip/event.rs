@@ -67,12 +67,15 @@ pub struct Gap {
     pub missed: Option<u64>,
     /// Patterns that cover their subjects.
     pub subjects: Subjects,
+    /// The message that follows them, if they were all of one stream.
+    #[serde(skip)]
+    pub resumes_at: Option<Position>,
 }
 
 impl Gap {
     /// Any number of messages may be missing, on any subject.
     pub(crate) fn unknown(origin: Option<NodeId>) -> Self {
-        Self { origin, missed: None, subjects: Subjects::all() }
+        Self { origin, missed: None, subjects: Subjects::all(), resumes_at: None }
     }
 }
 

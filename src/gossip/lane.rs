@@ -62,7 +62,7 @@ impl Lane {
         Self {
             index,
             membership: Membership::new(&mut cx, &profile.health),
-            broadcast: Broadcast::new(&mut cx, index, &profile, !links.filter().takes_everything()),
+            broadcast: Broadcast::new(&cx, index, &profile, !links.filter().takes_everything()),
             links,
             inbox: Vec::new(),
             phase: Phase::Running,
@@ -82,9 +82,9 @@ impl Lane {
                     .links
                     .get(id)
                     .into_iter()
-                    .for_each(|link| self.broadcast.add_peer(id, link)),
+                    .for_each(|link| self.broadcast.add_peer(&mut self.cx, id, link)),
                 Change::Down(id) => self.broadcast.remove_peer(&mut self.cx, id),
-                Change::Outage => self.broadcast.report_unknown_gap(Gap::unknown(None)),
+                Change::Outage => self.broadcast.report_outage(),
             }
         }
     }
@@ -105,7 +105,7 @@ impl Lane {
             && now - self.tick_at > self.cx.config.retention_time.max(Duration::from_secs(10))
         {
             if now - self.tick_at >= self.cx.config.forget_after() / 2 {
-                self.broadcast.report_unknown_gap(Gap::unknown(None));
+                self.broadcast.report_outage();
             }
             self.tick_at = now;
             self.with_membership(|membership, net| {
@@ -174,7 +174,7 @@ impl Lane {
             from,
             packet,
             &mut self.inbox,
-            &mut self.broadcast,
+            &mut self.broadcast.inlet(),
         );
         self.handle_link_events();
         if let Some(link) = link {
@@ -260,15 +260,14 @@ impl Lane {
         producer: &mut Producer,
         message: &Message<'_>,
     ) -> Result<(), PublishError> {
-        self.publish_as(now, 0, message)?;
-        producer.published = self.cx.counters.broadcast.published_messages;
-        Ok(())
+        self.publish_as(now, 0, producer, message)
     }
 
-    /// Whether all that `producer` has published is accepted.
+    /// Whether all that `producer` has published is accepted: a neighbour holds it, or the node is
+    /// alone. If not, a neighbour is asked in the next `poll_transmit`.
     #[inline]
     pub fn is_accepted(&mut self, producer: &Producer) -> bool {
-        producer.published <= self.cx.counters.broadcast.published_messages
+        self.broadcast.is_accepted(&mut self.cx, producer)
     }
 
     /// Publishes as one of many made-up origins, for the load generator. Origin zero is this node.
@@ -277,6 +276,7 @@ impl Lane {
         &mut self,
         now: Tick,
         origin: usize,
+        producer: &mut Producer,
         message: &Message<'_>,
     ) -> Result<(), PublishError> {
         self.advance(now);
@@ -286,7 +286,7 @@ impl Lane {
         if self.is_joining() {
             return Err(PublishError::Busy);
         }
-        self.broadcast.publish(&mut self.cx, origin, message)
+        self.broadcast.publish(&mut self.cx, origin, producer, message)
     }
 
     #[inline]
@@ -294,42 +294,78 @@ impl Lane {
         self.cx.now < self.joining_until && self.membership.is_joining()
     }
 
-    /// Whether `publish` would be told to wait.
+    /// Whether a producer that was told to wait would be told so again.
     #[inline]
-    pub fn is_busy(&mut self, now: Tick) -> bool {
-        self.advance(now);
-        self.phase == Phase::Running && (self.is_joining() || self.broadcast.is_busy(&mut self.cx))
+    pub fn is_busy(&self) -> bool {
+        self.phase == Phase::Running && (self.is_joining() || self.broadcast.is_busy())
     }
 
     /// Offers deliveries until `take` returns false; that one is offered again at the next call.
     #[inline]
     pub fn poll_deliveries(&mut self, now: Tick, take: impl FnMut(Delivery<'_>) -> bool) {
         self.advance(now);
-        self.broadcast.poll_deliveries(&mut self.cx, take);
+        self.broadcast.poll_deliveries(&mut self.cx, true, take);
+    }
+
+    /// Stands in for `poll_deliveries` on a node without subscribers, and reads no message that it
+    /// can pass over. Gaps are still given to `note`.
+    #[inline]
+    pub fn skip_deliveries(&mut self, now: Tick, mut note: impl FnMut(&Gap)) {
+        self.advance(now);
+        self.broadcast.poll_deliveries(&mut self.cx, false, |delivery| {
+            if let Delivery::Gap(gap) = delivery {
+                note(gap);
+            }
+            true
+        });
     }
 
     /// Writes what the links may send now.
     pub fn poll_transmit(&mut self, now: Tick, outbox: &mut Outbox) {
         self.advance(now);
         self.broadcast.flush(&mut self.cx);
-        if self.phase == Phase::Flushing && self.broadcast.is_flushed(|id| self.links.get(id)) {
+        if self.phase == Phase::Flushing && self.hand_over() {
             self.phase = Phase::Leaving;
             self.with_membership(Membership::leave);
         }
+        while self.transmit_links(outbox) && self.broadcast.refill(&mut self.cx) {}
+        self.links.transmit_loose(&mut self.cx, outbox);
+        self.broadcast.finish(&mut self.cx);
+    }
+
+    /// Returns false if the outbox filled up first.
+    #[inline]
+    fn transmit_links(&mut self, outbox: &mut Outbox) -> bool {
         loop {
             self.handle_link_events();
             self.broadcast.wake_links(|id| self.links.wake(id));
-            let Some(id) = self.links.next_awake() else { break };
+            let Some(id) = self.links.next_awake() else { return true };
             self.links.tend(&mut self.cx, id);
             if let Some(link) = self.links.get_mut(id) {
                 self.broadcast.exchange(&mut self.cx, id, link);
             }
-            if !self.links.transmit(&mut self.cx, id, outbox, &mut self.broadcast.outlet(id)) {
-                break;
+            let mut outlet = self.broadcast.outlet(id);
+            let has_room = self.links.transmit(&mut self.cx, id, outbox, &mut outlet);
+            outlet.finish(self.cx.now);
+            if !has_room {
+                return false;
             }
         }
-        self.links.transmit_loose(&mut self.cx, outbox);
-        self.broadcast.watch_publisher(&self.cx);
+    }
+
+    /// Whether other nodes have all that they should have before this one leaves.
+    fn hand_over(&mut self) -> bool {
+        let in_flight = |id| {
+            self.links
+                .get(id)
+                .into_iter()
+                .flat_map(|link| {
+                    link.channel.recovery.tickets.iter().chain(&link.channel.recovery.lost)
+                })
+                .copied()
+        };
+        self.broadcast.hand_over(&mut self.cx, in_flight)
+            && !(self.membership.expects_peers() && self.broadcast.is_sole_keeper(self.cx.now))
     }
 
     /// Hands over the work for TCP. Call it after `poll_transmit`.
@@ -350,7 +386,7 @@ impl Lane {
     /// Takes back what a [`Screen`](super::Screen) has checked.
     pub fn handle_screened(&mut self, now: Tick, batch: Batch) {
         self.advance(now);
-        self.broadcast.handle_screened(&mut self.cx, &batch);
+        self.broadcast.inlet().take_screened(&mut self.cx, &batch);
     }
 
     /// Refuses further publications, hands the accepted ones to the neighbours, and then leaves.
@@ -359,6 +395,11 @@ impl Lane {
         if self.phase == Phase::Running {
             (self.phase, self.tick_at) = (Phase::Flushing, now);
         }
+    }
+
+    /// The messages that would be lost if the node stopped now, though there should be others to get them.
+    pub fn stranded(&self) -> u64 {
+        if self.membership.expects_peers() { self.broadcast.unacknowledged() } else { 0 }
     }
 
     /// Whether a drain has begun.
@@ -393,7 +434,7 @@ impl Lane {
             passive_peers: self.membership.passive_count(),
             ..LaneStatus::default()
         };
-        self.broadcast.describe(&self.cx, now, &mut status);
+        self.broadcast.describe(now, &mut status);
         status
     }
 
@@ -411,10 +452,14 @@ impl Lane {
         }
     }
 
-    /// The id of the stream that was last published on.
-    #[cfg(test)]
-    pub(crate) fn own_stream(&self) -> Option<u64> {
-        self.broadcast.own_stream_id()
+    /// Reads all that retention holds of every tree, with readers of its own.
+    pub(crate) fn replay(&self, visit: impl FnMut(super::Run<'_>)) {
+        self.broadcast.replay(self.cx.now, visit);
+    }
+
+    /// The ids of the neighbours and gateways.
+    pub(crate) fn peers(&self) -> impl Iterator<Item = super::NodeId> {
+        self.membership.neighbor_links().filter_map(|id| Some(self.links.get(id)?.peer.id))
     }
 
     /// The ids of the active view.

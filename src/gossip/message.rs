@@ -165,6 +165,15 @@ impl<'a> Messages<'a> {
         self.next_number.wrapping_sub(1)
     }
 
+    /// Reads to the end. If a record is malformed, returns the number that it would have had.
+    #[inline]
+    pub(crate) fn check(mut self) -> Result<(), u64> {
+        while !self.rest.is_empty() {
+            self.read().ok_or(self.next_number)?;
+        }
+        Ok(())
+    }
+
     #[inline]
     fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
         let (bytes, rest) = self.rest.split_first_chunk()?;

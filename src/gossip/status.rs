@@ -32,6 +32,8 @@ pub struct LaneStatus {
     pub delivery_queue: usize,
     /// The rate to which slow nodes hold this node's publishers, in bytes a second.
     pub publish_limit: Option<u64>,
+    /// Messages published here that no other node is known to have.
+    pub unacknowledged_messages: u64,
 }
 
 /// The state of the link to one neighbour or gateway.

@@ -58,7 +58,7 @@ impl Subjects {
 
     /// Widens the summary to cover a subject or pattern.
     pub fn insert(&mut self, subject: &[u8]) {
-        if self.find(subject).is_some() {
+        if split(self.as_bytes()).any(|pattern| covers(pattern, subject)) {
             return;
         }
         let mut patterns: Vec<_> = split(self.as_bytes()).map(<[u8]>::to_vec).collect();
@@ -75,11 +75,6 @@ impl Subjects {
         let text = patterns.join(&b' ');
         *self = Self { len: text.len() as u8, ..Self::default() };
         self.text[..text.len()].copy_from_slice(&text);
-    }
-
-    /// The pattern that covers `subject`.
-    pub(crate) fn find(&self, subject: &[u8]) -> Option<&[u8]> {
-        split(self.as_bytes()).find(|pattern| covers(pattern, subject))
     }
 
     /// What [`Subjects::of`] reads.

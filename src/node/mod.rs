@@ -236,14 +236,25 @@ impl Node {
     ///
     /// Called again while it is under way, it stops the node at once.
     pub fn shutdown(&self, timeout: Duration) -> bool {
+        self.stop(timeout).is_ok()
+    }
+
+    /// As [`Node::shutdown`]. The error counts the accepted messages that no other node is known to have.
+    pub(crate) fn stop(&self, timeout: Duration) -> Result<(), u64> {
         let is_first = !self.is_draining.swap(true, Ordering::Relaxed);
-        let is_clean = is_first && self.shards.drain(timeout);
+        let outcome = if is_first { self.shards.drain(timeout) } else { Err(0) };
+        if let Err(messages @ 1..) = outcome {
+            tracing::error!(
+                messages,
+                "stopped with accepted messages that no other node is known to have"
+            );
+        }
         // The lock makes a second caller wait until the shards have really stopped.
         let mut state = self.state();
         self.shards.stop();
         state.faces = None;
         state.directory_lock = None;
-        is_clean
+        outcome
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

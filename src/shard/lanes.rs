@@ -137,7 +137,12 @@ impl Lanes {
 
     #[inline]
     pub fn is_accepted(&mut self, producer: &Producer) -> bool {
-        self.driven[usize::from(producer.lane)].lane.is_accepted(producer)
+        let driven = &mut self.driven[usize::from(producer.lane)];
+        let is_accepted = driven.lane.is_accepted(producer);
+        if !is_accepted {
+            driven.due = Tick::ZERO;
+        }
+        is_accepted
     }
 
     /// Returns false if the datagram is for no lane of this shard.
@@ -204,6 +209,10 @@ impl Lanes {
         self.touch_all(|lane| lane.drain(now));
     }
 
+    pub fn stranded(&self) -> u64 {
+        self.driven.iter().map(|driven| driven.lane.stranded()).sum()
+    }
+
     pub fn have_left(&self) -> bool {
         self.driven.iter().all(|driven| driven.lane.has_left() && !driven.has_deliveries)
     }
@@ -253,6 +262,17 @@ impl Lanes {
             });
             driven.has_deliveries = is_refused;
             driven.due = Tick::ZERO;
+        }
+    }
+
+    /// Lets each lane's deliveries go, since nobody subscribes.
+    #[inline]
+    pub fn skip_deliveries(&mut self, now: Tick) {
+        for driven in
+            self.driven.iter_mut().filter(|driven| driven.due <= now || driven.has_deliveries)
+        {
+            driven.lane.skip_deliveries(now, |gap| self.log.gap(now, gap));
+            (driven.has_deliveries, driven.due) = (false, Tick::ZERO);
         }
     }
 
@@ -356,7 +376,7 @@ impl Lanes {
             driven.is_ready = !driven.is_ready;
             self.ready.fetch_xor(1 << driven.index, Ordering::Relaxed);
         }
-        let has_new_room = driven.has_waiting_publisher && !driven.lane.is_busy(now);
+        let has_new_room = driven.has_waiting_publisher && !driven.lane.is_busy();
         driven.has_waiting_publisher &= !has_new_room;
         driven.due = if needs_another || has_new_room { now } else { driven.lane.poll_timeout() };
     }

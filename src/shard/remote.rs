@@ -125,8 +125,9 @@ impl Shards {
     }
 
     /// Has the services publish what they accepted, in up to half of `timeout`, and then the lanes
-    /// hand it on and leave. Returns whether all of that was done in time.
-    pub fn drain(&self, timeout: Duration) -> bool {
+    /// hand it on and leave. If not all of that was done in time, returns how many accepted messages no
+    /// other node is known to have.
+    pub fn drain(&self, timeout: Duration) -> Result<(), u64> {
         let (halfway, deadline) = (self.now() + timeout / 2, self.now() + timeout);
         let are_services_done = self.drain_step(
             halfway,
@@ -142,7 +143,11 @@ impl Shards {
                 router.switch.lanes.have_left() && router.switch.port.backlog() == 0
             },
         );
-        are_services_done && have_lanes_left
+        if are_services_done && have_lanes_left {
+            return Ok(());
+        }
+        let stranded = self.ask_each(LAST_FLUSH, |shard| shard.router.switch.lanes.stranded());
+        Err(stranded.unwrap_or_default().into_iter().sum())
     }
 
     fn drain_step(

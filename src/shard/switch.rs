@@ -126,11 +126,11 @@ impl Switch {
         services: &mut [Box<dyn Service>],
     ) {
         let Self { lanes, keys, port, subscribers, is_stalled, .. } = self;
+        let for_bus = port.has_audience();
+        if *subscribers == 0 && !for_bus {
+            return lanes.skip_deliveries(now);
+        }
         lanes.poll_deliveries(now, |delivery| {
-            let for_bus = port.has_audience();
-            if *subscribers == 0 && !for_bus {
-                return true;
-            }
             if is_behind(services) {
                 return false;
             }

@@ -8,8 +8,10 @@ mod audit;
 mod chaos;
 #[doc(hidden)]
 pub mod fuzz;
+mod liar;
 mod network;
 mod overlay;
+mod promise;
 mod scenario;
 #[cfg(test)]
 mod tests;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::world::World;
-use crate::gossip::{LaneCounters, subject};
+use crate::gossip::{LaneCounters, Position, Run, subject};
 use crate::time::Tick;
 
 /// How long one node may count another as its neighbour without that being mutual. On the
@@ -78,35 +78,42 @@ impl World {
         true
     }
 
+    /// The last run that a node retains of each tree.
+    pub fn streams(&self, index: usize) -> Vec<Position> {
+        let mut last = BTreeMap::new();
+        let mut note = |run: Run<'_>| last.extend(run.position.map(|at| (at.stream, at)));
+        self.hosts[index].lane.iter().for_each(|lane| lane.replay(&mut note));
+        last.into_values().collect()
+    }
+
     /// A counter, summed over the nodes that are up.
     pub fn total(&self, counter: impl Fn(&LaneCounters) -> u64) -> u64 {
         self.hosts.iter().flat_map(|host| &host.lane).map(|lane| counter(lane.counters())).sum()
     }
 
-    /// Whether a node should get a source's messages: the source still runs, and no filter is between.
-    fn is_due(&self, index: usize, source: usize) -> bool {
+    pub fn are_members(&self, first: usize, second: usize) -> bool {
+        self.network.ports[first].cluster == self.network.ports[second].cluster
+    }
+
+    /// Whether a node should get a source's messages: they are not its own, and no filter is between.
+    pub fn is_meant_for(&self, index: usize, source: usize) -> bool {
         let from = &self.audit.sources[source];
         let import = &self.hosts[index].config.import;
         let is_imported = import.is_empty()
             || import
                 .iter()
                 .any(|pattern| subject::matches(pattern.as_bytes(), from.subject.as_bytes()));
-        from.host != index
-            && self.hosts[from.host].sources.contains(&source)
-            && (is_imported
-                || self.network.ports[index].cluster == self.network.ports[from.host].cluster)
+        from.host != index && (is_imported || self.are_members(index, from.host))
     }
 
     /// Of the counted messages that running nodes are due, the share that they have had.
     pub fn delivered_fraction(&self) -> f64 {
         let (mut had, mut due) = (0, 0);
         for index in self.running() {
-            for (number, source) in self
-                .audit
-                .sources
-                .iter()
-                .enumerate()
-                .filter(|(number, _)| self.is_due(index, *number))
+            for (number, source) in
+                self.audit.sources.iter().enumerate().filter(|(number, source)| {
+                    source.bequest.is_none() && self.is_meant_for(index, *number)
+                })
             {
                 had += u64::from(self.audit.counted(index, number));
                 due += u64::from(source.published - source.counted_from);
@@ -123,7 +130,8 @@ impl World {
         if !self.is_whole() {
             return Err("the overlay has not healed".to_owned());
         }
-        self.running()
-            .try_for_each(|index| self.audit.balance(index, |source| self.is_due(index, source)))
+        self.running().try_for_each(|index| {
+            self.audit.balance(index, |source| self.is_meant_for(index, source))
+        })
     }
 }

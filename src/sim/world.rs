@@ -11,9 +11,10 @@ use super::audit::Audit;
 use super::network::{
     Agenda, DIAL_PORT, Happening, LISTEN_PORT, Network, Port, Step, StreamStep, address, host_at,
 };
+use super::promise::{self, End, Excuses};
 use crate::gossip::{
-    ClusterKey, Config, DownReason, Event, Identity, Keys, Lane, Message, Mode, NodeId, Profile,
-    PublishError, Sockets, StreamCommand, StreamKey,
+    ClusterKey, Config, DownReason, Event, Identity, Keys, Lane, Message, Mode, NodeId, Producer,
+    Profile, PublishError, Sockets, StreamCommand, StreamKey,
 };
 use crate::io::{Outbox, SocketId};
 use crate::time::Tick;
@@ -27,6 +28,14 @@ const SOCKET_BUFFER: usize = 4 << 20;
 /// Gives a test a look at each datagram, with its two hosts. It is lost unless this returns true.
 pub type Tap = Box<dyn FnMut(usize, usize, &[u8]) -> bool>;
 
+/// A connection that publishes on one subject.
+pub struct Client {
+    pub source: usize,
+    producer: Producer,
+    /// A flush that has not returned: the messages that it covers, and the producer as it was then.
+    flush: Option<(u32, Producer)>,
+}
+
 pub struct Host {
     /// `None` while the node is down.
     pub lane: Option<Box<Lane>>,
@@ -39,8 +48,8 @@ pub struct Host {
     pub clock: Duration,
     /// Whether its subscribers take deliveries.
     pub is_reading: bool,
-    /// Its audit sources in this life.
-    pub sources: Vec<usize>,
+    /// Those that have published in this life.
+    pub connections: Vec<Client>,
     /// What has arrived while it is paused.
     backlog: Option<Step>,
     /// When it needs a turn, and its earliest timer in the agenda.
@@ -60,6 +69,7 @@ pub struct World {
     pub network: Network,
     pub hosts: Vec<Host>,
     pub audit: Audit,
+    pub excuses: Excuses,
     pub false_evictions: u64,
     /// Every node's events, if they are to be kept.
     pub events: Option<Vec<(usize, Event)>>,
@@ -84,6 +94,7 @@ impl World {
             network: Network::default(),
             hosts: Vec::new(),
             audit: Audit::default(),
+            excuses: Excuses::default(),
             false_evictions: 0,
             events: None,
             tap: None,
@@ -94,6 +105,12 @@ impl World {
             outbox: Outbox::new(2 << 20, 1024),
             payload: Vec::new(),
         }
+    }
+
+    /// Has publishers flush all the time, and every gap held against what all nodes retain. That
+    /// takes too long in a large world.
+    pub fn examine_closely(&mut self) {
+        self.audit.unexamined = Some(Vec::new());
     }
 
     /// Adds a host, not yet started, whose node will have one lane of this cluster.
@@ -109,7 +126,7 @@ impl World {
             // No two clocks agree, and no two nodes tick together.
             clock: Duration::from_micros(100 * self.rng.random_range(0..10_000_000)),
             is_reading: true,
-            sources: Vec::new(),
+            connections: Vec::new(),
             backlog: None,
             due: Tick::NEVER,
             timer: Tick::NEVER,
@@ -130,9 +147,7 @@ impl World {
     }
 
     pub fn start_with(&mut self, index: usize, adjust: impl FnOnce(&mut Profile)) {
-        if self.hosts[index].lane.is_some() {
-            self.crash(index);
-        }
+        self.crash(index);
         let host = &mut self.hosts[index];
         let mut profile =
             Profile::new(host.identity.clone(), host.config.clone(), address(index, LISTEN_PORT));
@@ -147,15 +162,30 @@ impl World {
         }
         host.lane = Some(Box::new(lane));
         self.by_id.insert(host.identity.id(), index);
-        self.audit.start(index);
+        self.audit.start(self.now, index);
         self.give_turn(index);
     }
 
     /// Stops a host without a word to anyone.
     pub fn crash(&mut self, index: usize) {
+        self.stop(index, End::Crash);
+    }
+
+    pub fn stop(&mut self, index: usize, end: End) {
+        if self.hosts[index].lane.take().is_none() {
+            return;
+        }
+        let is_hampered = self.network.is_cut != [false; 2]
+            || self.hosts.iter().any(|host| host.excused_until > self.now && host.lane.is_some())
+            || self.is_strained();
+        if end == End::Crash || is_hampered {
+            self.excuses.mishaps.push(self.now);
+        }
+        if let Err(what) = promise::examine_end(self, index, end) {
+            self.audit.violate(what);
+        }
         let host = &mut self.hosts[index];
-        (host.lane, host.backlog, host.excused_until) = (None, None, Tick::NEVER);
-        host.sources.clear();
+        (host.backlog, host.excused_until) = (None, Tick::NEVER);
         for (connection, is_dialler) in std::mem::take(&mut host.streams).into_values() {
             self.connections[connection as usize].0[usize::from(is_dialler)].1 = None;
         }
@@ -181,6 +211,10 @@ impl World {
         for host in &mut self.hosts {
             host.excused_until = host.excused_until.max(self.now + EXCUSE);
         }
+    }
+
+    fn is_strained(&self) -> bool {
+        self.network.ports.iter().any(|port| port.up.bandwidth.or(port.down.bandwidth).is_some())
     }
 
     pub fn is_running(&self, index: usize) -> bool {
@@ -220,30 +254,20 @@ impl World {
         let Some(lane) = host.lane.as_mut().filter(|_| host.backlog.is_none()) else {
             return Err(PublishError::Draining);
         };
-        let known = host
-            .sources
-            .iter()
-            .copied()
-            .find(|source| self.audit.sources[*source].subject == subject);
-        let source = known.unwrap_or_else(|| {
-            let (is_flood, sibling) =
-                (host.config.broadcast == Mode::Flood, host.sources.first().copied());
-            host.sources.push(self.audit.add_source(
-                index,
-                host.identity.id(),
-                subject,
-                is_flood,
-                sibling,
-            ));
-            self.audit.sources.len() - 1
+        let is_its = |client: &Client| self.audit.sources[client.source].subject == subject;
+        let place = host.connections.iter().position(is_its).unwrap_or_else(|| {
+            let is_flood = host.config.broadcast == Mode::Flood;
+            let source = self.audit.add_source(index, host.identity.id(), subject, is_flood);
+            host.connections.push(Client { source, producer: Producer::default(), flush: None });
+            host.connections.len() - 1
         });
-        self.audit.write_payload(source, len, &mut self.payload);
-        let outcome = lane.publish(
-            self.now + host.clock,
-            &mut Default::default(),
-            &Message::new(subject, &self.payload),
-        );
-        self.audit.sources[source].published += u32::from(outcome.is_ok());
+        let Client { source, producer, .. } = &mut host.connections[place];
+        self.audit.write_payload(*source, len, &mut self.payload);
+        let outcome =
+            lane.publish(self.now + host.clock, producer, &Message::new(subject, &self.payload));
+        if outcome.is_ok() {
+            self.audit.note_published(self.now, *source);
+        }
         self.give_turn(index);
         outcome
     }
@@ -264,6 +288,9 @@ impl World {
     }
 
     pub fn run_until(&mut self, until: Tick) {
+        if self.audit.unexamined.is_some() && self.is_strained() {
+            self.excuses.strained_at = Some(until);
+        }
         self.take_turns();
         while let Some((now, mut step)) = self.agenda.take_next(until) {
             self.now = now;
@@ -388,9 +415,37 @@ impl World {
             {
                 self.take_turn(index, &mut lane);
                 self.hosts[index].lane = Some(lane);
+                self.examine_gaps();
             }
         }
         self.turns = turns;
+    }
+
+    fn examine_gaps(&mut self) {
+        while let Some((host, stream, numbers)) = self.audit.unexamined.as_mut().and_then(Vec::pop)
+        {
+            if let Err(what) = promise::examine_gap(self, host, stream, numbers) {
+                self.audit.violate(what);
+            }
+        }
+    }
+
+    /// Each connection flushes again as soon as its last flush has returned.
+    fn flush(&mut self, index: usize, lane: &mut Lane) {
+        for client in &mut self.hosts[index].connections {
+            let source = &mut self.audit.sources[client.source];
+            while source.accepted < source.published {
+                let (count, producer) =
+                    *client.flush.get_or_insert((source.published, client.producer));
+                if !lane.is_accepted(&producer) {
+                    break;
+                }
+                if lane.active_view().next().is_some() {
+                    source.replicated = source.accepted..count;
+                }
+                (source.accepted, client.flush) = (count, None);
+            }
+        }
     }
 
     fn take_turn(&mut self, index: usize, lane: &mut Lane) {
@@ -402,6 +457,9 @@ impl World {
         lane.poll_deliveries(now, |delivery| {
             is_reading && (self.audit.take(index, delivery), true).1
         });
+        if self.audit.unexamined.is_some() {
+            self.flush(index, lane);
+        }
         lane.poll_transmit(now, &mut self.outbox);
         self.send_datagrams(index);
         lane.poll_streams(|command| self.run_stream_command(index, command));
@@ -480,6 +538,7 @@ impl World {
                 );
             }
             Event::Up(_) => {
+                self.excuses.linked_at = self.now;
                 let mut view: Vec<_> =
                     lane.active_view().chain([self.hosts[index].identity.id()]).collect();
                 view.sort_unstable();

@@ -87,13 +87,14 @@ fn a_node_whose_only_neighbour_is_frozen_is_not_ready_while_it_drains_and_exits_
     node.wait_ready();
     frozen.signal(Signal::SIGSTOP);
     let mut client = node.client();
+    client.subscribe("never");
     client.publish("never", "acknowledged");
-    client.flush();
+    client.receive();
 
     let start = Instant::now();
     node.signal(Signal::SIGTERM);
     wait_until("the drain", || node.get("/readyz") == (503, "draining\n".to_owned()));
-    assert!(node.wait_exit().success());
+    assert_eq!(node.wait_exit().code(), Some(1));
     assert!(
         start.elapsed() < Duration::from_secs(30),
         "it waited for the neighbour to be given up"

@@ -10,7 +10,7 @@ use super::peers::{Peers, SINKS};
 use crate::bench::check::{Checker, Stamp, Tally};
 use crate::bench::progress::Progress;
 use crate::bench::schedule::{Latency, Schedule, now};
-use crate::gossip::{Delivery, Message, PublishError};
+use crate::gossip::{Delivery, Message, Producer, PublishError};
 use crate::time::Tick;
 
 const SUBJECT: &str = "bench";
@@ -71,6 +71,8 @@ pub struct Load {
     sizes: Vec<usize>,
     is_keyed: bool,
     payload: Vec<u8>,
+    /// One for each lane.
+    producers: Vec<Producer>,
     /// The number of each origin's next stamp. Each lane has origins of its own.
     numbers: Vec<u64>,
     origins_each: usize,
@@ -91,6 +93,7 @@ impl Load {
             peers,
             payload: vec![0; sizes.iter().copied().max().unwrap_or_default()],
             sizes,
+            producers: vec![Producer::default(); lanes],
             is_keyed: args.keyed,
             numbers: vec![0; origins_each * lanes],
             origins_each,
@@ -205,7 +208,7 @@ impl Load {
             let key = self.published.to_le_bytes();
             let message =
                 Message::new(SUBJECT, payload).with_key(if self.is_keyed { &key } else { &[] });
-            match lanes[lane].publish_as(time, origin, &message) {
+            match lanes[lane].publish_as(time, origin, &mut self.producers[lane], &message) {
                 Err(PublishError::Busy) => return Ok((count, true)),
                 outcome => outcome?,
             }

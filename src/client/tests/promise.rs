@@ -6,7 +6,12 @@ use crate::gossip::{Gap, Message, Subjects};
 use crate::time::Tick;
 
 fn gap(rig: &mut Rig, subjects: &str) {
-    let gap = Gap { origin: None, missed: Some(3), subjects: Subjects::of(subjects.as_bytes()) };
+    let gap = Gap {
+        origin: None,
+        missed: Some(3),
+        subjects: Subjects::of(subjects.as_bytes()),
+        resumes_at: None,
+    };
     rig.server.handle_gap(rig.now, &mut rig.host, &gap);
     rig.turn();
 }

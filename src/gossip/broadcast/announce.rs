@@ -1,13 +1,17 @@
 //! Telling peers which streams exist and how far they have come.
 
-use super::Broadcast;
+use std::collections::VecDeque;
+
 use super::peers::PeerIndex;
-use super::signal::{Introduction, Signal, Way};
-use super::stream::Slot;
-use crate::gossip::Role;
+use super::scope::{Scope, Shared};
+use super::signal::Signal;
+use super::stream::Stream;
+use super::streams::{Slot, Streams};
+use super::{introduction, serve};
 use crate::gossip::context::Context;
 use crate::gossip::link::frame::protocol;
-use crate::gossip::link::{Link, LinkId, MAX_CONTROL};
+use crate::gossip::link::{Link, MAX_CONTROL};
+use crate::gossip::wire::Reader;
 use crate::time::Tick;
 
 /// Heads that each peer is told in one interval, however little data there is.
@@ -15,136 +19,116 @@ const MIN_HEADS: usize = 6;
 /// About what one head takes on the wire.
 const HEAD_COST: f64 = 15.0;
 
-impl Broadcast {
-    /// Sends the heads that have moved, oldest first, as far as the budget goes. Eager links lose
-    /// nothing, so announcements only matter when a tree breaks and need not keep pace with data.
-    pub(super) fn announce(&mut self, cx: &mut Context) {
-        let budget =
-            std::mem::take(&mut self.unannounced) as f64 * cx.config.announce_share / HEAD_COST;
-        let each = (budget as usize / self.peers.members.max(1)).max(MIN_HEADS);
-        self.announce_at = Tick::NEVER;
-        for index in self.peers.indices() {
-            for _ in 0..each {
-                let Some(slot) =
-                    self.peers.get_mut(index).and_then(|peer| peer.announcements.pop_front())
-                else {
-                    break;
-                };
-                let Some(stream) = self.streams.get_mut(slot) else { continue };
-                let edge = stream.edge(index);
-                edge.is_announcing = false;
-                if edge.is_eager {
-                    self.tell_untold(cx, index, slot);
-                } else if self.is_worth_telling(slot, index) {
-                    self.tell_head(cx, index, slot, false);
-                }
+/// The streams whose heads have moved, oldest first.
+#[derive(Default)]
+pub struct Announcer {
+    moved: VecDeque<Slot>,
+    due: Option<Tick>,
+    /// The bytes of frames taken in since the last announcements.
+    traffic: usize,
+}
+
+impl Announcer {
+    pub fn deadline(&self) -> Tick {
+        self.due.unwrap_or(Tick::NEVER)
+    }
+
+    #[inline(always)]
+    pub fn note(&mut self, cx: &Context, stream: &mut Stream, len: u16) {
+        self.traffic += usize::from(len);
+        if !std::mem::replace(&mut stream.is_announcing, true) {
+            self.moved.push_back(stream.tag.slot);
+            self.due.get_or_insert_with(|| cx.now + cx.config.announce_interval);
+        }
+    }
+}
+
+/// Announces the heads that have moved, as far as the budget goes. Children lose nothing, so
+/// announcements only matter when a tree breaks and need not keep pace with data.
+pub fn announce(cx: &mut Context, shared: &mut Shared, streams: &mut Streams) {
+    let budget =
+        std::mem::take(&mut shared.announcer.traffic) as f64 * cx.config.announce_share / HEAD_COST;
+    for _ in 0..(budget as usize / shared.peers.members.max(1)).max(MIN_HEADS) {
+        let Some(slot) = shared.announcer.moved.pop_front() else { break };
+        let Some(stream) = streams.get_mut(slot) else { continue };
+        let scope = &mut stream.scope(cx, shared);
+        for peer in scope.shared.peers.indices() {
+            if stream.children.contains(peer) {
+                tell_left_out(scope, stream, peer);
+            } else if stream.tree.is_worth_telling(peer, stream.log.end()) {
+                tell_head(scope, stream, peer);
             }
-            if self.peers.get(index).is_some_and(|peer| !peer.announcements.is_empty()) {
-                self.announce_at = cx.now + cx.config.announce_interval;
+        }
+        stream.tree.finish_announcing();
+        stream.is_announcing = false;
+    }
+    let has_more = !shared.announcer.moved.is_empty();
+    shared.announcer.due = has_more.then(|| cx.now + cx.config.announce_interval);
+}
+
+/// Has a filtering child told of the frames before its cursor that held nothing for it.
+pub fn tell_left_out(scope: &mut Scope<'_>, stream: &mut Stream, to: PeerIndex) {
+    if let Some(child) = stream.children.get_mut(to).filter(|child| child.left_out > 0)
+        && let Some(peer) = scope.shared.peers.wake(to)
+    {
+        let seqs = child.cursor - u64::from(std::mem::take(&mut child.left_out))..child.cursor;
+        peer.queues.resends.push(scope.cx, scope.tag.slot, seqs);
+    }
+}
+
+fn tell_head(scope: &mut Scope<'_>, stream: &mut Stream, to: PeerIndex) {
+    let uptime = scope.shared.peers.get(to).and_then(|peer| peer.uptime(scope.cx.now));
+    let Some(uptime) = uptime.filter(|_| !scope.tag.is_flood && scope.may_export(to)) else {
+        return;
+    };
+    if !std::mem::replace(&mut stream.tree.edge_mut(to).is_introduced, true) {
+        stream.log.trim(&scope.shared.retention);
+        let introduction = introduction::compose(scope, stream, uptime);
+        scope.signal(to, Signal::Introduce(introduction));
+    }
+    let end = stream.log.end();
+    scope.signal(to, Signal::Head { end, route: stream.tree.route() });
+    if let Some((tail, absence)) = stream.repair.lost_tail() {
+        serve::tell_missing(scope, stream, to, end..tail.end.seq, absence);
+    }
+}
+
+/// Hands a link the signals that it has room for. News is put into words only then.
+#[inline]
+pub fn post(
+    cx: &mut Context,
+    shared: &mut Shared,
+    streams: &mut Streams,
+    to: PeerIndex,
+    link: &mut Link,
+) {
+    let mut sent = 0;
+    while let Some(mail) = shared.peers.get_mut(to).map(|peer| &mut peer.mail) {
+        let unsent = &mail.encoded[sent..];
+        if unsent.len() < MAX_CONTROL
+            && let Some(slot) = mail.news.pop_front().or_else(|| {
+                mail.round = mail.round.filter(|slot| *slot < streams.end());
+                mail.round.as_mut().map(|next| std::mem::replace(next, *next + 1))
+            })
+        {
+            if let Some(stream) = streams.get_mut(slot) {
+                stream.tree.edge_mut(to).has_news = false;
+                tell_head(&mut stream.scope(cx, shared), stream, to);
             }
-        }
-    }
-
-    /// A peer that is known to be as far along, by as good a way, has no use for this node's head.
-    fn is_worth_telling(&self, slot: Slot, index: PeerIndex) -> bool {
-        let stream = &self.streams[slot];
-        let offered = Way { hops: stream.way.hops.saturating_add(1), ..stream.way };
-        let edge = &stream.edges[index.index()];
-        edge.their_end < stream.window.end() || offered.is_better_than(edge.their_way)
-    }
-
-    /// Has a stream announced at once to every peer but its parent.
-    pub(super) fn spread_news(&mut self, slot: Slot, is_new: bool) {
-        let parent = self.streams[slot].parent;
-        for index in self.peers.indices().filter(|index| Some(*index) != parent) {
-            self.tell_soon(index, slot, is_new);
-        }
-    }
-
-    pub(super) fn tell_soon(&mut self, index: PeerIndex, slot: Slot, with_introduction: bool) {
-        let limit = 4 * self.streams.end() as usize;
-        if let Some(peer) = self.peers.wake(index).filter(|peer| peer.news.len() < limit) {
-            peer.news.push_back((slot, with_introduction));
-        }
-    }
-
-    /// Whether a peer may have a stream. A filtering cluster has only parts of what it imports, so
-    /// it passes none of that on.
-    pub(super) fn may_export(&self, slot: Slot, index: PeerIndex) -> bool {
-        self.peers
-            .get(index)
-            .is_some_and(|peer| peer.role == Role::Member || !self.is_partial(slot))
-    }
-
-    fn tell_head(
-        &mut self,
-        cx: &mut Context,
-        index: PeerIndex,
-        slot: Slot,
-        with_introduction: bool,
-    ) {
-        let Some(stream) = self
-            .streams
-            .get(slot)
-            .filter(|stream| !stream.is_flood && self.may_export(slot, index))
-        else {
+        } else if mail.encoded.len() == sent || !link.channel.control.has_room() {
+            mail.encoded.drain(..sent);
             return;
-        };
-        if with_introduction {
-            let silence = self.memory.saturating_sub(stream.forget_at - cx.now);
-            let age = stream.learned.1 + (cx.now - stream.learned.0);
-            let introduction = Introduction {
-                origin: stream.origin,
-                home: stream.home,
-                age,
-                silence,
-                head: stream.head,
-            };
-            self.peers.signal(cx, index, stream.id, Signal::Introduce(introduction));
-        }
-        self.peers.signal(
-            cx,
-            index,
-            stream.id,
-            Signal::Head { end: stream.window.end(), way: stream.way },
-        );
-    }
-
-    /// Hands a link the signals that it has room for, and takes the frames that it lost.
-    #[inline]
-    pub fn exchange(&mut self, cx: &mut Context, id: LinkId, link: &mut Link) {
-        let index = self.peers.of_link(id);
-        link.channel.offered_window =
-            self.screening.as_ref().map_or(link.full_window, |each| each.window(link.full_window));
-        let lost = link.channel.recovery.lost.drain(..);
-        let Some(peer) = self.peers.get_mut(index) else { return };
-        peer.rtt = link.channel.recovery.rtt.smoothed();
-        for ticket in lost {
-            peer.resend(cx, ticket.stream, ticket.seqs());
-        }
-
-        let mut sent = 0;
-        while let Some(peer) = self.peers.get_mut(index) {
-            let mail = &peer.mail[sent..];
-            if mail.len() < MAX_CONTROL
-                && let Some((slot, with_introduction)) = peer.news.pop_front()
-            {
-                self.tell_head(cx, index, slot, with_introduction);
-            } else if mail.is_empty() || !link.channel.control.has_room() {
-                peer.mail.drain(..sent);
-                return;
-            } else {
-                let len = whole_signals(mail);
-                link.channel.control.push(protocol::TREE, &mail[..len]);
-                sent += len;
-            }
+        } else {
+            let len = whole_signals(&mail.encoded[sent..]);
+            link.channel.control.push(protocol::TREE, &mail.encoded[sent..][..len]);
+            sent += len;
         }
     }
 }
 
 /// The length of as many signals as fit one control message.
 fn whole_signals(mail: &[u8]) -> usize {
-    let ends =
-        std::iter::successors(Some(0), |end| mail.get(*end).map(|len| end + 1 + usize::from(*len)));
+    let mut reader = Reader(mail);
+    let ends = std::iter::from_fn(|| reader.bytes().map(|_| mail.len() - reader.0.len()));
     ends.take_while(|end| *end <= MAX_CONTROL).last().unwrap_or_default()
 }

@@ -1,165 +1,345 @@
-//! The gossip frame: the 37 B header, an extension, and a run of records or one piece of a record.
+//! Frames, and the two envelopes in which they cross a link: a bundle of tree frames, and a flood.
+//!
+//! A frame holds a run of records, or one piece of a record. It names its stream by the sender's
+//! alias, which is the same on all of the sender's links. So a relay amends a frame once, as it
+//! retains it, and every child gets a plain copy of those bytes.
 
 use std::ops::Range;
 
-use zerocopy::little_endian::{U16, U32, U64};
+use smallvec::SmallVec;
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::gossip::link::frame::{MAX_FRAME, Ticket};
-use crate::gossip::{Messages, NodeId};
+use super::streams::Slot;
+use crate::gossip::link::frame::MAX_FRAME;
+use crate::gossip::message::MAX_SUBJECT;
+use crate::gossip::wire::{Put, Reader};
+use crate::gossip::{Message, Messages, NodeId};
 
-pub const HEAD_LEN: usize = size_of::<Head>();
-/// The bytes of records that one frame holds.
-pub const MAX_BODY: usize = MAX_FRAME - HEAD_LEN;
-/// The bytes of one record that a piece holds.
-pub const MAX_PIECE: usize = MAX_BODY - size_of::<Piece>();
+const BUNDLE: u8 = 1;
+const FLOOD: u8 = 2;
+
+/// The first two bytes hold the length of the whole frame, and above it these flags.
+const HAS_SPAN: u16 = 1 << 13;
+const IS_PIECE: u16 = 1 << 14;
+const HAS_EXTENSIONS: u16 = 1 << 15;
+const LEN_MASK: u16 = HAS_SPAN - 1;
+/// Length and flags, alias, hops.
+const FIXED_LEN: usize = 6;
+pub const MAX_HEADER_LEN: usize = FIXED_LEN + 8 + 8 + 3 + 1;
+pub const MAX_PLACE_LEN: usize = 3 + 4 + 4;
+const MAX_AGE_LEN: usize = 5;
 /// Sequence and message numbers stay below this, so sums of them cannot overflow.
 const MAX_NUMBER: u64 = 1 << 55;
-const HEADER_LEN: usize = 37;
-const _: () = assert!(std::mem::offset_of!(Head, flags) == HEADER_LEN);
+pub const MAX_ALIAS: Slot = (1 << 24) - 1;
+/// The extension that holds the stream's summary of its subjects.
+const SUBJECTS: u8 = 1;
 
-/// The frame spreads over every link rather than along a tree.
-pub const FLOOD: u8 = 1;
-/// The body is a [`Piece`] and a part of one record.
-pub const PIECE: u8 = 1 << 1;
+/// The bytes of frames that an envelope holds.
+pub const fn max_len(is_flood: bool) -> usize {
+    MAX_FRAME - 1 - MAX_AGE_LEN - if is_flood { size_of::<FloodHeader>() + 4 } else { 0 }
+}
 
-/// All that precedes a frame's body. `stream` and `seq` are the MsgId.
+/// The bytes of records that one frame holds.
+pub const fn max_body(is_flood: bool) -> usize {
+    max_len(is_flood) - MAX_HEADER_LEN
+}
+
+/// The bytes of one record that a piece holds.
+pub const fn max_piece(is_flood: bool) -> usize {
+    max_body(is_flood) - MAX_PLACE_LEN
+}
+
+// A filter judges a message by its first piece.
+const _: () = assert!(Message::SUBJECT_OFFSET + MAX_SUBJECT <= max_piece(true));
+
+/// A place in a stream: a frame, and the number of the first message that ends in it or later.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Mark {
+    pub seq: u64,
+    pub number: u64,
+}
+
+/// Where a piece lies in its message. Other frames may come between two pieces, and the message
+/// takes its number from the last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Piece {
+    pub index: u16,
+    pub first: u64,
+    /// The piece before. In the first it is that piece itself.
+    pub previous: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Header {
+    pub alias: Slot,
+    pub hops: u8,
+    pub seq: u64,
+    /// How many sequence numbers the frame stands for. A filter merges frames; otherwise it is 1.
+    pub span: u8,
+    pub number: u64,
+    /// The messages that end in it, with those that were left out.
+    pub count: u16,
+    pub piece: Option<Piece>,
+}
+
+impl Header {
+    #[inline]
+    pub fn seqs(&self) -> Range<u64> {
+        self.seq..self.seq + u64::from(self.span)
+    }
+
+    /// The place that follows the frame.
+    #[inline]
+    pub fn end(&self) -> Mark {
+        Mark { seq: self.seqs().end, number: self.number + u64::from(self.count) }
+    }
+
+    /// Appends a whole frame.
+    #[inline]
+    pub fn write(&self, extensions: &[u8], body: &[u8], out: &mut Vec<u8>) {
+        let (start, mut flags) = (out.len(), 0);
+        out.put(&[0; FIXED_LEN]);
+        relabel(&mut out[start..], self.alias, self.hops);
+        [self.seq, self.number, self.count.into()].into_iter().for_each(|it| out.put_varint(it));
+        if self.span != 1 {
+            flags |= HAS_SPAN;
+            out.push(self.span);
+        }
+        if let Some(Piece { index, first, previous }) = self.piece {
+            flags |= IS_PIECE;
+            let place = [index.into(), self.seq - first, self.seq - previous];
+            place.into_iter().for_each(|it| out.put_varint(it));
+        }
+        if !extensions.is_empty() {
+            flags |= HAS_EXTENSIONS;
+            out.put_bytes(extensions);
+        }
+        out.put(body);
+        let first_two = (out.len() - start) as u16 | flags;
+        out[start..start + 2].copy_from_slice(&first_two.to_le_bytes());
+    }
+}
+
+/// Sets the two fields of a frame that change at each hop.
+#[inline]
+pub fn relabel(frame: &mut [u8], alias: Slot, hops: u8) {
+    frame[2..FIXED_LEN].copy_from_slice(&(alias | u32::from(hops) << 24).to_le_bytes());
+}
+
+/// The extensions of a frame that announces a new summary of subjects.
+pub fn subjects_extension(summary: &[u8]) -> Vec<u8> {
+    let mut extension = vec![SUBJECTS];
+    extension.put_bytes(summary);
+    extension
+}
+
+/// A frame, borrowed in place.
+#[derive(Clone, Copy)]
+pub struct Frame<'a> {
+    pub header: Header,
+    /// Each is a kind and its bytes. Those of a later release are passed on unread.
+    pub extensions: &'a [u8],
+    pub body: &'a [u8],
+    pub bytes: &'a [u8],
+}
+
+impl<'a> Frame<'a> {
+    /// Reads the frame that `bytes` begin with, and checks all that relaying relies on. Records are
+    /// checked by whoever reads them.
+    #[inline(always)]
+    pub fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let (flags, alias, hops) = fixed_fields(bytes)?;
+        let bytes = bytes.get(..usize::from(flags & LEN_MASK))?;
+        let mut reader = Reader(bytes.get(FIXED_LEN..)?);
+        let (seq, number) = (reader.varint()?, reader.varint()?);
+        let count = reader.varint()?.try_into().ok()?;
+        let mut header = Header { alias, hops, seq, span: 1, number, count, piece: None };
+        let mut extensions = &[][..];
+        if flags > LEN_MASK {
+            (header.span, header.piece, extensions) = optional_fields(flags, seq, &mut reader)?;
+            if header.piece.is_some() && (header.span > 1 || count > 1) {
+                return None;
+            }
+        }
+        ((seq | number) < MAX_NUMBER).then_some(Self { header, extensions, body: reader.0, bytes })
+    }
+
+    /// The messages of a frame that is not a piece.
+    #[inline]
+    pub fn messages(&self) -> Messages<'a> {
+        Messages::new(self.body, self.header.number)
+    }
+
+    /// The summary of subjects that the frame announces, if it does.
+    pub fn subjects(&self) -> Option<&'a [u8]> {
+        let mut reader = Reader(self.extensions);
+        let mut all = std::iter::from_fn(|| Some((reader.u8()?, reader.bytes()?)));
+        all.find(|(kind, _)| *kind == SUBJECTS).map(|(_, summary)| summary)
+    }
+}
+
+#[inline]
+fn fixed_fields(bytes: &[u8]) -> Option<(u16, Slot, u8)> {
+    let [low, high, a, b, c, hops] = *bytes.first_chunk()?;
+    Some((u16::from_le_bytes([low, high]), u32::from_le_bytes([a, b, c, 0]), hops))
+}
+
+fn optional_fields<'a>(
+    flags: u16,
+    seq: u64,
+    reader: &mut Reader<'a>,
+) -> Option<(u8, Option<Piece>, &'a [u8])> {
+    let span = if flags & HAS_SPAN != 0 { reader.u8().filter(|span| *span > 0)? } else { 1 };
+    let mut piece = None;
+    if flags & IS_PIECE != 0 {
+        let index = reader.varint()?.try_into().ok()?;
+        let first = seq.checked_sub(reader.varint()?)?;
+        let previous = seq.checked_sub(reader.varint()?)?;
+        let is_sound = if index == 0 { first == seq } else { (first..seq).contains(&previous) };
+        piece = Some(is_sound.then_some(Piece { index, first, previous })?);
+    }
+    Some((span, piece, if flags & HAS_EXTENSIONS != 0 { reader.bytes()? } else { &[] }))
+}
+
+/// The aliases in a sequence of frames, without the cost of parsing them.
+#[inline]
+pub fn aliases(mut frames: &[u8]) -> impl Iterator<Item = Slot> {
+    std::iter::from_fn(move || {
+        let (flags, alias, _) = fixed_fields(frames)?;
+        frames = frames.get(usize::from(flags & LEN_MASK).max(FIXED_LEN)..)?;
+        Some(alias)
+    })
+}
+
+/// Joins the pieces of the message that ends in `last` into `record`, if every one is there.
+pub fn assemble<'a>(
+    last: Frame<'a>,
+    frame_at: impl Fn(u64) -> Option<Frame<'a>>,
+    record: &mut Vec<u8>,
+) -> Option<()> {
+    let mut piece = last.header.piece?;
+    record.clear();
+    // The pieces name the one before, so the record is filled from its end.
+    let (mut parts, mut len) = (SmallVec::<[&[u8]; 32]>::from_slice(&[last.body]), last.body.len());
+    while piece.index > 0 {
+        let frame = frame_at(piece.previous)?;
+        let follows = |it: &Piece| (it.first, it.index) == (piece.first, piece.index - 1);
+        piece = frame.header.piece.filter(follows)?;
+        len += frame.body.len();
+        parts.push(frame.body);
+    }
+    record.reserve(len);
+    parts.iter().rev().for_each(|part| record.extend_from_slice(part));
+    Some(())
+}
+
+/// What precedes a flooded frame. `stream` and `seq` are the MsgId.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-pub struct Head {
+pub struct FloodHeader {
     pub stream: U64,
     pub seq: U64,
     pub origin: NodeId,
     pub ttl: u8,
     /// The length of all that follows this field.
     pub payload_len: U32,
-
-    pub flags: u8,
-    pub hops: u8,
-    /// How many sequence numbers the frame stands for. A filter merges frames; otherwise it is 1.
-    pub span: u8,
-    /// The messages that end in it, with those that were left out.
-    pub count: U16,
-    /// Milliseconds that it has been held, summed over the nodes on its way.
-    pub age: U32,
-    /// A hash of the name of the publisher's cluster.
-    pub home: U32,
-    /// The number of its first message in the stream.
-    pub number: U64,
 }
 
-impl Head {
-    /// The head of a frame that is known to have one.
-    #[inline]
-    pub fn of(frame: &mut [u8]) -> &mut Self {
-        Self::mut_from_prefix(frame).expect("the frame was parsed before").0
-    }
+const _: () = assert!(size_of::<FloodHeader>() == 37);
 
-    /// Sets the length field of a frame that is complete.
-    #[inline]
-    pub fn finish(frame: &mut [u8]) {
-        Self::of(frame).payload_len = ((frame.len() - HEADER_LEN) as u32).into();
-    }
-
-    #[inline]
-    pub fn seqs(&self) -> Range<u64> {
-        self.seq.get()..self.seq.get() + u64::from(self.span)
-    }
-
-    /// The number of the first message that does not end in this frame.
-    #[inline]
-    pub fn next_number(&self) -> u64 {
-        self.number.get() + u64::from(self.count.get())
-    }
-
-    #[inline]
-    pub fn is_flood(&self) -> bool {
-        self.flags & FLOOD != 0
-    }
+/// What a link carries for broadcast. An age is the milliseconds for which frames have been held,
+/// summed over the nodes on their way.
+pub enum Envelope<'a> {
+    Bundle {
+        age: u32,
+        frames: &'a [u8],
+    },
+    Flood {
+        header: &'a FloodHeader,
+        home: u32,
+        age: u32,
+        frame: Frame<'a>,
+    },
+    /// Of a later release.
+    Unknown,
 }
 
-/// Where a piece lies in its message, whose pieces have consecutive sequence numbers.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
-#[repr(C)]
-pub struct Piece {
-    pub index: U16,
-    pub total: U16,
-}
-
-/// A frame, borrowed in place.
-#[derive(Clone, Copy)]
-pub struct Frame<'a> {
-    pub head: &'a Head,
-    pub bytes: &'a [u8],
-}
-
-impl<'a> Frame<'a> {
-    /// Checks all that relaying relies on. Records are checked by whoever reads them.
+impl<'a> Envelope<'a> {
     #[inline]
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
-        let frame = Self::trusted(bytes)?;
-        let head = frame.head;
-        let is_sound = bytes.len() <= MAX_FRAME
-            && head.payload_len.get() as usize == bytes.len() - HEADER_LEN
-            && head.span > 0
-            && (head.seq.get() | head.number.get()) < MAX_NUMBER
-            && (head.flags & PIECE == 0 || frame.has_sound_piece());
-        is_sound.then_some(frame)
-    }
-
-    /// A frame that has been parsed before.
-    #[inline]
-    pub fn trusted(bytes: &'a [u8]) -> Option<Self> {
-        Head::ref_from_prefix(bytes).ok().map(|(head, _)| Self { head, bytes })
-    }
-
-    fn has_sound_piece(&self) -> bool {
-        Piece::ref_from_prefix(self.body()).is_ok_and(|(piece, _)| {
-            let (index, total) = (piece.index.get(), piece.total.get());
-            index < total
-                && u64::from(index) <= self.head.seq.get()
-                && self.head.span == 1
-                && self.head.count.get() == u16::from(index == total - 1)
-        })
-    }
-
-    #[inline]
-    pub fn body(&self) -> &'a [u8] {
-        &self.bytes[HEAD_LEN..]
-    }
-
-    /// For a piece: the sequence numbers of its whole message, and its part of the record.
-    #[inline]
-    pub fn piece(&self) -> Option<(Range<u64>, &'a [u8])> {
-        let (piece, part) =
-            Piece::ref_from_prefix(self.body()).ok().filter(|_| self.head.flags & PIECE != 0)?;
-        let first = self.head.seq.get() - u64::from(piece.index.get());
-        Some((first..first + u64::from(piece.total.get()), part))
-    }
-
-    /// What a link needs to report the frame lost, given its stream's slot.
-    #[inline]
-    pub fn ticket(&self, stream: u32) -> Ticket {
-        Ticket { stream, span: self.head.span, seq: self.head.seq.get() }
-    }
-
-    /// The messages of a frame that is not a piece.
-    #[inline]
-    pub fn messages(&self) -> Messages<'a> {
-        Messages::new(self.body(), self.head.number.get())
+        let mut reader = Reader(bytes);
+        let age = |reader: &mut Reader<'_>| reader.varint()?.try_into().ok();
+        match reader.u8()? {
+            BUNDLE => {
+                let age = age(&mut reader)?;
+                (reader.0.len() <= max_len(false)).then_some(Self::Bundle { age, frames: reader.0 })
+            }
+            FLOOD => {
+                let (header, payload) = FloodHeader::ref_from_prefix(reader.0).ok()?;
+                let mut reader = Reader(payload);
+                let (home, age, frame) =
+                    (reader.u32()?, age(&mut reader)?, Frame::parse(reader.0)?);
+                let is_sound = header.payload_len.get() as usize == payload.len()
+                    && header.seq.get() == frame.header.seq
+                    && frame.bytes.len() <= max_len(true);
+                is_sound.then_some(Self::Flood { header, home, age, frame })
+            }
+            _ => Some(Self::Unknown),
+        }
     }
 }
 
-/// Joins the pieces of the message at `seqs` into `record`, if every one is there.
-pub fn assemble<'a>(
-    seqs: Range<u64>,
-    mut frame_at: impl FnMut(u64) -> Option<Frame<'a>>,
-    record: &mut Vec<u8>,
-) -> Option<()> {
-    record.clear();
-    for seq in seqs.clone() {
-        let (_, part) = frame_at(seq)?.piece().filter(|(whole, _)| *whole == seqs)?;
-        record.extend_from_slice(part);
+/// The bytes of an envelope that precede its frames.
+pub struct Preamble {
+    len: usize,
+    bytes: [u8; MAX_FRAME - max_len(true)],
+}
+
+impl Put for Preamble {
+    #[inline]
+    fn put(&mut self, bytes: &[u8]) {
+        self.bytes[self.len..][..bytes.len()].copy_from_slice(bytes);
+        self.len += bytes.len();
     }
-    Some(())
+}
+
+impl Preamble {
+    #[inline]
+    fn new(kind: u8) -> Self {
+        let mut preamble = Self { len: 0, bytes: [0; _] };
+        preamble.put(&[kind]);
+        preamble
+    }
+
+    #[inline]
+    pub fn bundle(age: u32) -> Self {
+        let mut preamble = Self::new(BUNDLE);
+        preamble.put_varint(age.into());
+        preamble
+    }
+
+    #[inline]
+    pub fn flood(
+        stream: u64,
+        origin: NodeId,
+        home: u32,
+        ttl: u8,
+        age: u32,
+        frame: &Frame<'_>,
+    ) -> Self {
+        let age_len = (age | 1).ilog2() as usize / 7 + 1;
+        let payload_len = ((size_of_val(&home) + age_len + frame.bytes.len()) as u32).into();
+        let (stream, seq) = (stream.into(), frame.header.seq.into());
+        let mut preamble = Self::new(FLOOD);
+        preamble.put(FloodHeader { stream, seq, origin, ttl, payload_len }.as_bytes());
+        preamble.put(&home.to_le_bytes());
+        preamble.put_varint(age.into());
+        preamble
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
 }

@@ -1,252 +1,510 @@
 //! Broadcast: flooding, and Plumtree with a tree for each publisher.
 //!
-//! A frame is copied once, into [`retention`]. Each stream keeps a window onto it and a cursor for
-//! each peer, and links pull frames as fast as they can send them. Links start lazy: a new stream
-//! is introduced, and each node grafts the first peer that it hears it from. So a tree forms
+//! A frame is copied once, into [`retention`]. Each [`stream`] keeps a log that points into it, and
+//! links and readers pull frames from there as fast as they can take them. Links start lazy: a new
+//! stream is introduced, and each node grafts the first peer that it hears it from. So a tree forms
 //! without one flooded payload, and a node has one parent by construction.
 
+mod acceptance;
+mod aliases;
 mod announce;
-mod deliver;
-mod forward;
+mod children;
+mod custody;
+mod delivery;
 pub(crate) mod frame;
-mod ingest;
+mod gate;
+mod hook;
+mod inlet;
+mod introduction;
+mod lag;
+mod log;
+mod outlet;
+mod pacer;
 mod peers;
-mod publish;
+mod publisher;
+mod reader;
 mod repair;
 mod retention;
-mod screen;
-mod sieve;
+pub(crate) mod route;
+mod scope;
+mod search;
+mod selector;
+mod serve;
 pub(crate) mod signal;
 mod stream;
+mod streams;
 #[cfg(test)]
 mod tests;
-mod throttle;
 mod tree;
 mod uplink;
-mod window;
+mod writer;
 
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
 use std::time::Duration;
 
-use rand::RngExt;
-
-use self::peers::{Peer, Peers};
-pub use self::publish::Producer;
-use self::publish::Publisher;
+use self::custody::Custody;
+use self::delivery::Round;
+use self::hook::Screening;
+pub use self::hook::{Batch, Screen};
+use self::inlet::Inlet;
+use self::outlet::Outlet;
+use self::peers::{Peer, PeerIndex};
+pub use self::publisher::Producer;
+use self::publisher::Publisher;
+use self::reader::{Item, Reader, Scratch};
 pub(crate) use self::retention::Budget;
 use self::retention::Retention;
-use self::screen::Screening;
-pub use self::screen::{Batch, Screen};
-use self::sieve::Sieve;
-use self::stream::{Slot, Streams};
-use self::throttle::Throttle;
+use self::scope::Shared;
+use self::selector::Selector;
+use self::signal::{Missing, Signal};
+use self::streams::{SWEEP_TICKS, Slot, Streams};
 pub(crate) use self::uplink::LaneRates;
 use self::uplink::Uplink;
-use self::window::Holes;
+use self::writer::Store;
 use super::context::Context;
+use super::link::frame::Ticket;
 use super::link::{Link, LinkId};
-use super::{Gap, LaneStatus, Profile, Role};
+use super::{Delivery, Gap, LaneStatus, Message, Profile, PublishError, Role, Run, wire};
 use crate::time::Tick;
-
-/// Ticks in which the sweep visits every stream.
-const SWEEP_TICKS: Slot = 50;
 
 pub(crate) struct Broadcast {
     streams: Streams,
-    retention: Retention,
-    holes: Holes,
-    peers: Peers,
-    timers: BinaryHeap<Reverse<(Tick, Slot)>>,
+    shared: Shared,
     publisher: Publisher,
-    throttle: Throttle,
+    custody: Custody,
     uplink: Uplink,
-    /// Streams with something to deliver. For a flood, the frame too.
-    deliverable: VecDeque<(Slot, u64)>,
-    /// Whether the subscribers have refused something since that queue was last empty.
-    is_delivery_behind: bool,
-    /// Gaps of unknown size that wait to be delivered.
-    gaps: VecDeque<Gap>,
     screening: Option<Screening>,
-    sieve: Sieve,
-    assembled: Vec<u8>,
-    announce_at: Tick,
-    /// The bytes of frames taken in since the last announcements.
-    unannounced: usize,
-    /// A hash of this cluster's name, and whether the cluster imports only some subjects.
-    home: u32,
-    is_filtering: bool,
-    /// Makes this node's random fanouts differ from other nodes'.
-    salt: u64,
-    memory: Duration,
-    max_age: u32,
+    selector: Selector,
+    scratch: Scratch,
     started_at: Tick,
-    /// When a stream was last forgotten.
-    forgot_at: Option<Tick>,
-    swept: Slot,
     ticks: u32,
 }
 
 impl Broadcast {
-    pub fn new(cx: &mut Context, lane: u8, profile: &Profile, is_filtering: bool) -> Self {
+    pub fn new(cx: &Context, lane: u8, profile: &Profile, is_filtering: bool) -> Self {
+        let (peers, timers, announcer, deliveries, pacer) = Default::default();
+        let retention = Retention::new(profile.budget.clone(), lane, cx.config.retention_time);
+        let (home, is_held_up) = (home_of(&cx.config.cluster), false);
         Self {
             streams: Streams::default(),
-            retention: Retention::new(profile.budget.clone(), lane),
-            holes: Holes::default(),
-            peers: Peers::default(),
-            timers: BinaryHeap::new(),
+            shared: Shared {
+                retention,
+                peers,
+                timers,
+                announcer,
+                deliveries,
+                pacer,
+                home,
+                is_filtering,
+                is_held_up,
+            },
             publisher: Publisher::default(),
-            throttle: Throttle::default(),
+            custody: Custody::default(),
             uplink: Uplink::new(cx.now, profile.lane_rates.clone(), lane),
-            deliverable: VecDeque::new(),
-            is_delivery_behind: false,
-            gaps: VecDeque::new(),
             screening: profile.is_screened.then(Screening::default),
-            sieve: Sieve::default(),
-            assembled: Vec::new(),
-            announce_at: Tick::NEVER,
-            unannounced: 0,
-            home: home_of(&cx.config.cluster),
-            is_filtering,
-            salt: cx.rng.random(),
-            memory: cx.config.forget_after(),
-            max_age: cx.config.retention_time.as_millis() as u32,
+            selector: Selector::default(),
+            scratch: Scratch::default(),
             started_at: cx.now,
-            forgot_at: None,
-            swept: 0,
             ticks: 0,
         }
     }
 
-    pub fn add_peer(&mut self, id: LinkId, link: &Link) {
+    pub fn add_peer(&mut self, cx: &mut Context, id: LinkId, link: &Link) {
         let filter = Some(&link.hello.filter)
             .filter(|filter| link.peer.role == Role::Gateway && !filter.takes_everything());
-        let index = self.peers.insert(Peer::new(
-            id,
-            link.peer.role,
-            filter.map(|filter| (home_of(&link.peer.cluster), filter.clone())),
-            link.rtt(),
-        ));
-        let trees = (0..self.streams.end())
-            .filter(|slot| self.streams.get(*slot).is_some_and(|stream| !stream.is_flood));
-        if let Some(peer) = self.peers.wake(index) {
-            peer.news.extend(trees.map(|slot| (slot, true)));
+        self.insert_peer(
+            cx,
+            Peer::new(
+                id,
+                link.peer.role,
+                home_of(&link.peer.cluster),
+                filter.cloned(),
+                link.opened_at,
+            ),
+        );
+    }
+
+    fn insert_peer(&mut self, cx: &mut Context, peer: Peer) {
+        let index = self.shared.peers.insert(cx.now, peer);
+        self.shared.peers.signal(cx, index, 0, &Signal::Uptime(cx.now - self.started_at));
+        for stream in self.streams.iter_mut().filter(|stream| stream.tag.is_flood) {
+            stream.flood_to(&mut stream.scope(cx, &mut self.shared), index);
         }
     }
 
     pub fn remove_peer(&mut self, cx: &mut Context, link: LinkId) {
-        let Some(index) = self.peers.remove(link) else { return };
-        for slot in 0..self.streams.end() {
-            let Some(stream) = self.streams.get_mut(slot) else { continue };
-            if let Some(edge) = stream.edges.get_mut(index.index()) {
-                *edge = Default::default();
-            }
-            if let Some(repair) = &mut stream.repair {
-                repair.forget(index);
-            }
-            if stream.parent.take_if(|parent| *parent == index).is_some() && !stream.is_flood {
-                self.adopt_orphan(cx, slot);
+        let Some(index) = self.shared.peers.remove(cx.now, link) else { return };
+        self.custody.remove_peer(index);
+        for stream in self.streams.iter_mut() {
+            stream.remove_peer(&mut stream.scope(cx, &mut self.shared), index);
+        }
+    }
+
+    #[inline]
+    pub fn inlet(&mut self) -> Inlet<'_> {
+        Inlet {
+            shared: &mut self.shared,
+            streams: &mut self.streams,
+            screening: self.screening.as_mut(),
+        }
+    }
+
+    #[inline]
+    pub fn outlet(&mut self, link: LinkId) -> Outlet<'_> {
+        let Self { shared, streams, uplink, selector, .. } = self;
+        Outlet { peer: shared.peers.of_link(link), shared, streams, uplink, selector }
+    }
+
+    pub fn handle_signals(&mut self, cx: &mut Context, link: LinkId, body: &[u8]) {
+        let (from, mut reader) = (self.shared.peers.of_link(link), wire::Reader(body));
+        while let Some(peer) = self.shared.peers.get_mut(from).filter(|_| !reader.is_empty()) {
+            match Signal::read(&mut reader) {
+                Some((_, Some(Signal::Uptime(uptime)))) => {
+                    peer.set_uptime(uptime);
+                    self.shared.peers.wake(from);
+                }
+                Some((_, Some(Signal::Intake(rate)))) => peer.intake = rate,
+                Some((id, Some(Signal::Introduce(introduction)))) => {
+                    let state = (&mut self.shared, &mut self.streams);
+                    introduction::handle(cx, state, self.started_at, (from, id), &introduction);
+                }
+                Some((id, Some(signal))) => match self.streams.find(id) {
+                    Some(slot) => self.handle_signal(cx, from, slot, signal),
+                    None => self.handle_stray_signal(cx, from, id, signal),
+                },
+                Some((_, None)) => cx.counters.link_drops.unknown_frame += 1,
+                None => return cx.counters.broadcast_drops.malformed += 1,
             }
         }
+    }
+
+    fn handle_signal(&mut self, cx: &mut Context, from: PeerIndex, slot: Slot, signal: Signal<'_>) {
+        let stream = &mut self.streams[slot];
+        let (tag, held) = (stream.tag, stream.log.end());
+        let scope = &mut stream.scope(cx, &mut self.shared);
+        let (is_member, edge) = (scope.shared.peers.is_member(from), stream.tree.edge(from));
+        let is_served = (edge.is_introduced || edge.has_news) && scope.may_export(from);
+        match signal {
+            Signal::Slow(hint) if is_member => stream.pass_hint(scope, hint),
+            Signal::Slow(_) => {}
+            _ if tag.is_flood => scope.cx.counters.broadcast_drops.malformed += 1,
+            Signal::Ask => {
+                stream.tree.edge_mut(from).is_introduced = false;
+                stream.tree.tell(scope, from);
+            }
+            Signal::Head { end, .. } if tag.is_own => {
+                if is_member && end > held {
+                    self.publisher.disown(
+                        &Store { cx, shared: &mut self.shared, streams: &mut self.streams },
+                        tag.id,
+                    );
+                }
+                return;
+            }
+            Signal::Head { .. } if edge.alias.is_none() => scope.signal(from, Signal::Ask),
+            Signal::Head { end, route } => stream.tree.handle_head(
+                scope,
+                held,
+                from,
+                (end, route),
+                stream.children.contains(from),
+            ),
+            Signal::Prune => {
+                // Its new parent may never get what was still to be sent from here.
+                stream.children.remove(from);
+                stream.tree.tell(scope, from);
+            }
+            Signal::Graft { from: seq, falling_for } if is_served => {
+                serve::handle_graft(scope, stream, from, seq, falling_for)
+            }
+            Signal::Want { seqs, limit, lease } if is_served => {
+                serve::handle_want(scope, stream, from, seqs, (limit, lease))
+            }
+            Signal::Graft { .. } | Signal::Want { .. } => stream.tree.tell(scope, from),
+            Signal::Missing(missing) if !tag.is_own => stream.handle_missing(scope, from, &missing),
+            Signal::Confirm { seqs, insists } => {
+                self.custody.handle_confirm(scope, stream, from, seqs, insists)
+            }
+            Signal::Held { seqs, is_leaving } => {
+                self.publisher.acceptance.handle_held(scope, stream, from, &seqs, is_leaving);
+                self.custody.handle_held(tag.id, from, &seqs, is_leaving);
+            }
+            Signal::Missing(_) | Signal::Introduce(_) | Signal::Uptime(_) | Signal::Intake(_) => {}
+        }
+        stream.settle(scope);
+    }
+
+    /// Takes a signal about a stream that this node does not know.
+    fn handle_stray_signal(
+        &mut self,
+        cx: &mut Context,
+        from: PeerIndex,
+        id: u64,
+        signal: Signal<'_>,
+    ) {
+        let Some(peer) = self.shared.peers.get_mut(from) else { return };
+        let answer = match signal {
+            // An introduction comes with a head. Asking again for one that was just turned down would never end.
+            Signal::Head { .. }
+                if peer.last_introduced.take() != Some(id)
+                    && self.streams.has_room(cx.config.max_streams) =>
+            {
+                Signal::Ask
+            }
+            Signal::Want { seqs, .. } => Signal::Missing(Missing { seqs, ..Missing::default() }),
+            _ => return,
+        };
+        self.shared.peers.signal(cx, from, id, &answer);
+    }
+
+    /// Publishes as origin number `origin`. Number zero is this node.
+    #[inline]
+    pub fn publish(
+        &mut self,
+        cx: &mut Context,
+        origin: usize,
+        producer: &mut Producer,
+        message: &Message<'_>,
+    ) -> Result<(), PublishError> {
+        let (publisher, mut store) = self.publishing(cx);
+        publisher.publish(&mut store, origin, producer, message)
+    }
+
+    #[inline]
+    pub fn is_accepted(&mut self, cx: &mut Context, producer: &Producer) -> bool {
+        let (publisher, store) = self.publishing(cx);
+        publisher.is_accepted(&store, producer)
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.publisher.is_busy()
+    }
+
+    #[inline]
+    fn publishing<'a>(&'a mut self, cx: &'a mut Context) -> (&'a mut Publisher, Store<'a>) {
+        (&mut self.publisher, Store { cx, shared: &mut self.shared, streams: &mut self.streams })
+    }
+
+    /// Ends the turn's input, before the links send.
+    #[inline]
+    pub fn flush(&mut self, cx: &mut Context) {
+        let (publisher, mut store) = self.publishing(cx);
+        if let Some(given_up) = publisher.flush(&mut store) {
+            self.custody.take(cx, given_up.stream, 0..given_up.end);
+        }
+        self.custody.poll(cx, &mut self.shared, &mut self.streams);
+    }
+
+    /// Publishes what has waited for the links to send. Returns whether they have more to send now.
+    #[inline]
+    pub fn refill(&mut self, cx: &mut Context) -> bool {
+        let (publisher, mut store) = self.publishing(cx);
+        publisher.pump(&mut store)
+    }
+
+    /// Ends the turn.
+    #[inline]
+    pub fn finish(&mut self, cx: &mut Context) {
+        let (publisher, store) = self.publishing(cx);
+        publisher.schedule(&store);
     }
 
     pub fn wake_links(&mut self, wake: impl FnMut(LinkId)) {
-        self.peers.drain_awake(wake);
+        self.shared.peers.drain_awake(wake);
+    }
+
+    /// Hands a link the signals that it has room for, and takes the frames that it lost.
+    #[inline]
+    pub fn exchange(&mut self, cx: &mut Context, id: LinkId, link: &mut Link) {
+        link.channel.offered_window =
+            self.screening.as_ref().map_or(link.full_window, |it| it.window(link.full_window));
+        let (index, rtt, mut outlet) = (self.shared.peers.of_link(id), link.rtt(), self.outlet(id));
+        link.channel.recovery.lost.drain(..).for_each(|ticket| outlet.handle_loss(cx, ticket));
+        self.shared.peers.get_mut(index).into_iter().for_each(|peer| peer.rtt = rtt);
+        announce::post(cx, &mut self.shared, &mut self.streams, index, link);
+    }
+
+    #[inline]
+    pub fn poll_deliveries(
+        &mut self,
+        cx: &mut Context,
+        has_audience: bool,
+        take: impl FnMut(Delivery<'_>) -> bool,
+    ) {
+        Round { cx, shared: &mut self.shared, scratch: &mut self.scratch, take, has_audience }
+            .run(&mut self.streams);
+    }
+
+    /// Tells the subscribers of an outage in which whole streams may have come and gone.
+    pub fn report_outage(&mut self) {
+        self.shared.deliveries.push_notice(Gap::unknown(None));
+    }
+
+    pub fn poll_unscreened(&mut self) -> Option<Batch> {
+        self.screening.as_mut()?.poll()
     }
 
     pub fn poll_timeout(&self) -> Tick {
-        if self.peers.has_awake() {
+        if self.shared.peers.has_awake() {
             return Tick::ZERO;
         }
-        let timer = self.timers.peek().map_or(Tick::NEVER, |Reverse((at, _))| *at);
-        timer.min(self.announce_at).min(self.publisher.wake_at())
+        let own = self.publisher.deadline().min(self.custody.deadline());
+        self.shared.timers.next().min(self.shared.announcer.deadline()).min(own)
     }
 
     pub fn handle_timeout(&mut self, cx: &mut Context) {
-        if self.announce_at <= cx.now {
-            self.announce(cx);
+        if self.shared.announcer.deadline() <= cx.now {
+            announce::announce(cx, &mut self.shared, &mut self.streams);
         }
-        while let Some(&Reverse((at, slot))) =
-            self.timers.peek().filter(|timer| timer.0.0 <= cx.now)
-        {
-            self.timers.pop();
+        while let Some((at, slot)) = self.shared.timers.pop_due(cx.now) {
             if let Some(stream) = self.streams.get_mut(slot).filter(|stream| stream.timer == at) {
                 stream.timer = Tick::NEVER;
-                self.check_parent(cx, slot);
-                self.check_hole(cx, slot);
-                self.set_timer(slot);
+                stream.settle(&mut stream.scope(cx, &mut self.shared));
             }
         }
     }
 
-    fn set_timer(&mut self, slot: Slot) {
-        let stream = &mut self.streams[slot];
-        let at = stream.repair_at.min(stream.awaited.map_or(Tick::NEVER, |awaited| awaited.until));
-        if at < stream.timer {
-            stream.timer = at;
-            self.timers.push(Reverse((at, slot)));
-        }
-    }
-
-    /// Expires retention, and visits a few streams to trim or forget them.
+    /// Does the periodic work, and visits a few streams to trim or forget them.
     pub fn tick(&mut self, cx: &mut Context) {
-        self.retention.expire(cx.now, cx.config.retention_time);
-        self.throttle.sample(cx);
-        self.uplink.sample(cx, self.throttle.rate());
+        let Shared { retention, peers, pacer, deliveries, .. } = &mut self.shared;
+        retention.expire(cx.now);
+        pacer.sample(cx);
+        self.uplink.sample(cx, pacer.rate());
+        deliveries.unpark();
         self.ticks += 1;
-        if self.ticks.is_multiple_of(2 * SWEEP_TICKS) {
-            for index in self.peers.indices() {
-                self.peers.get_mut(index).into_iter().for_each(|peer| peer.strikes /= 2);
+        let is_round_over = self.ticks.is_multiple_of(2 * SWEEP_TICKS);
+        for index in peers.indices() {
+            let Some(peer) = peers.get_mut(index) else { continue };
+            peer.earn();
+            peer.strikes >>= u8::from(is_round_over);
+            if std::mem::take(&mut peer.is_late) && peer.role == Role::Member {
+                peers.signal(cx, index, 0, &Signal::Intake(self.uplink.intake()));
             }
         }
-        let is_crowded = self.streams.len() >= cx.config.max_streams;
-        let early =
-            if is_crowded { self.memory - 3 * cx.config.retention_time } else { Duration::ZERO };
-        let phase = self.ticks % SWEEP_TICKS;
-        let end = (u64::from(self.streams.end()) * u64::from(phase + 1))
-            .div_ceil(SWEEP_TICKS.into()) as Slot;
-        for slot in if phase == 0 { 0 } else { self.swept }..end {
-            let Some(stream) = self.streams.get_mut(slot) else { continue };
-            stream.window.trim(stream.next.seq, &self.retention, &mut self.holes);
-            stream.window.shrink();
-            if stream.forget_at <= cx.now + early
-                && !stream.is_deliverable
-                && !self.publisher.is_using(slot)
+        if is_round_over {
+            self.custody.expire(cx.now);
+        }
+        self.streams.sweep(self.ticks).for_each(|slot| self.visit(cx, slot));
+    }
+
+    fn visit(&mut self, cx: &Context, slot: Slot) {
+        let is_crowded = !self.streams.has_room(cx.config.max_streams);
+        let early = if is_crowded {
+            cx.config.forget_after() - 3 * cx.config.retention_time
+        } else {
+            Duration::ZERO
+        };
+        let Some(stream) = self.streams.get_mut(slot) else { return };
+        stream.log.trim(&self.shared.retention);
+        stream.log.shrink();
+        let is_in_use =
+            stream.delivering.is_queued() || (stream.tag.is_own && !self.publisher.is_idle());
+        if stream.forget_at(cx) > cx.now + early || is_in_use {
+            return;
+        }
+        for index in self.shared.peers.indices() {
+            if let Some((alias, peer)) =
+                stream.tree.edge(index).alias.zip(self.shared.peers.get_mut(index))
             {
-                stream.window.clear(&mut self.holes);
-                self.forgot_at = self.forgot_at.max((!stream.is_flood).then_some(cx.now));
-                self.streams.remove(slot);
+                peer.aliases.remove(alias, slot);
             }
         }
-        self.swept = end;
+        if self.streams.remove(slot).is_some_and(|stream| !stream.tag.is_flood) {
+            self.streams.forgot_at = Some(cx.now);
+        }
+    }
+
+    /// The messages published here that no other node is known to have.
+    pub fn unacknowledged(&self) -> u64 {
+        self.publisher
+            .stream(&self.streams)
+            .map_or(0, |stream| self.publisher.acceptance.unacknowledged(stream))
+    }
+
+    /// Whether this node may have the only copy of some accepted messages.
+    pub fn is_sole_keeper(&self, now: Tick) -> bool {
+        self.unacknowledged() > 0 || self.custody.is_sole_keeper(now, &self.shared)
+    }
+
+    /// Hands on what this node has published or holds for others, and returns whether that is done.
+    /// Nothing more may be published. `in_flight` gives what a link has yet to get acknowledged.
+    pub fn hand_over<I: Iterator<Item = Ticket>>(
+        &mut self,
+        cx: &mut Context,
+        in_flight: impl Fn(LinkId) -> I,
+    ) -> bool {
+        if !self.publisher.is_idle() {
+            return false;
+        }
+        let own = self.publisher.stream(&self.streams);
+        if !self.custody.is_leaving() {
+            own.filter(|own| !own.tag.is_flood)
+                .into_iter()
+                .for_each(|own| self.custody.take(cx, own.tag.id, 0..own.log.end()));
+            self.custody.leave(cx, &mut self.shared, &self.streams);
+            return false;
+        }
+        let peers = &self.shared.peers;
+        // Nobody answers for a flood, so its last frames only have to get across the links.
+        let flood = own.filter(|own| own.tag.is_flood).map(|own| own.tag.slot);
+        let is_sent = peers.indices().filter_map(|index| peers.get(index)).all(|peer| {
+            let is_own =
+                |ticket| matches!(ticket, Ticket::Numbered { stream, .. } if Some(stream) == flood);
+            peer.mail.encoded.is_empty()
+                && (flood.is_none()
+                    || (peer.queues.len() == 0 && !in_flight(peer.link).any(is_own)))
+        });
+        (is_sent || self.custody.is_overdue(cx.now))
+            && self.custody.is_handed_over(cx, &mut self.shared, &self.streams)
+    }
+
+    /// Reads all that retention holds of every tree, with readers of its own.
+    pub fn replay(&self, now: Tick, mut visit: impl FnMut(Run<'_>)) {
+        let (retention, mut scratch) = (&self.shared.retention, Scratch::default());
+        for stream in self.streams.iter().filter(|stream| !stream.tag.is_flood) {
+            let view = reader::View { frontier: stream.log.end(), ..stream.view(now, retention) };
+            let mut reader = Reader::new(0, None, None);
+            while let Some(item) = reader.next(view, &mut scratch) {
+                if let Item::Records(records, held) = item {
+                    visit(delivery::run(&stream.tag, &held, records));
+                }
+            }
+        }
     }
 
     /// Fills in broadcast's part of a lane's status.
-    pub fn describe(&self, cx: &Context, now: Tick, status: &mut LaneStatus) {
+    pub fn describe(&self, now: Tick, status: &mut LaneStatus) {
         status.streams = self.streams.len();
-        status.retention_bytes = self.retention.bytes();
-        status.retention_seconds =
-            self.retention.reach(now).min(cx.config.retention_time).as_secs_f64();
-        status.delivery_queue = self.deliverable.len() + self.gaps.len();
-        status.publish_limit = self.throttle.limit();
+        status.retention_bytes = self.shared.retention.bytes();
+        status.retention_seconds = self.shared.retention.reach(now).as_secs_f64();
+        status.delivery_queue = self.shared.deliveries.len();
+        status.publish_limit = self.shared.pacer.limit();
+        status.unacknowledged_messages = self.unacknowledged();
     }
 
     /// How many streams and resends wait for a link, and how long the next frame has waited.
     pub fn backlog(&self, now: Tick, link: LinkId) -> (usize, Duration) {
-        let index = self.peers.of_link(link);
-        let Some(peer) = self.peers.get(index) else { return (0, Duration::ZERO) };
-        let next = peer.ready.front().and_then(|slot| self.streams.get(*slot)).map(|stream| {
-            let position =
-                stream.edges.get(index.index()).and_then(|edge| stream.window.get(edge.cursor));
-            position
-                .and_then(|position| self.retention.get(position))
-                .map_or(self.retention.reach(now), |held| now - held.arrived_at)
+        let (index, retention) = (self.shared.peers.of_link(link), &self.shared.retention);
+        let Some(queues) = self.shared.peers.get(index).map(|peer| &peer.queues) else {
+            return (0, Duration::ZERO);
+        };
+        let behind = queues.ready.front().and_then(|slot| self.streams.get(*slot)).map(|stream| {
+            let cursor = stream
+                .children
+                .cursor(index, stream.log.end())
+                .filter(|seq| *seq < stream.log.end());
+            cursor.map_or(Duration::ZERO, |seq| {
+                stream
+                    .log
+                    .held(seq, retention)
+                    .map_or(retention.reach(now), |held| now - held.arrival.at)
+            })
         });
-        (peer.queue_len(), next.unwrap_or_default())
+        let live = queues.live.front().map(|extent| now - extent.arrival.at);
+        (queues.len(), live.max(behind).unwrap_or_default())
     }
 }
 
-/// Stands for a cluster's name in its frames.
+/// Stands for a cluster's name in its streams.
 fn home_of(cluster: &str) -> u32 {
     let [a, b, c, d, ..] = *blake3::hash(cluster.as_bytes()).as_bytes();
     u32::from_le_bytes([a, b, c, d])

@@ -1,302 +1,264 @@
-//! Holes: asking neighbours for them one at a time, answering such requests, and giving up.
+//! One stream's repair frontier: how far every frame has arrived or has been given up.
+//!
+//! Only frames move it. A peer's word that a stream went further is at most reported as a gap, and
+//! whatever then arrives is still delivered. So no signal can silence a stream.
 
 use std::ops::Range;
+use std::time::Duration;
 
-use smallvec::SmallVec;
-
-use super::Broadcast;
+use super::log::Log;
 use super::peers::PeerIndex;
-use super::retention::HALF_WORN;
-use super::signal::{Mark, Signal};
-use super::stream::{Slot, Stream};
-use crate::gossip::Role;
-use crate::gossip::context::Context;
+use super::retention::Birth;
+use super::scope::Scope;
+use super::search::{Claim, FIRST_BATCH, SEARCH_ROUNDS, Search};
+use super::signal::{Absence, Missing};
+use super::tree::Tree;
 use crate::time::Tick;
 
-/// The most holes that one request names.
-const MAX_WANTS: usize = 64;
-/// Frames that a peer may always ask for again, on top of twice what retention holds.
-const BASE_REPAIR_BUDGET: u64 = 4096;
+/// Frames that have just been given up.
+pub struct Loss {
+    pub end: u64,
+    /// A time by which they had all been published.
+    pub birth: Birth,
+}
 
-/// The search for a stream's first hole, once it has outlasted the links' own resending.
+#[repr(C)]
 pub struct Repair {
-    /// The first missing frame when it was last looked at, and since when it has been that one.
-    stuck: (u64, Tick),
-    /// For each peer that declined, the first frame that it may still supply.
-    declined: SmallVec<[(PeerIndex, u64); 8]>,
-    asked: Option<PeerIndex>,
+    /// Every frame from `start` up to here has arrived, or has been given up.
+    frontier: u64,
+    search: Option<Box<Search>>,
+    /// The end of the stream by a peer's word, if the frames up to it have been given up.
+    lost_tail: Option<Box<(Claim, Absence)>>,
+    /// While it is not known where this node must begin: how many frames further back to look next.
+    step_back: u64,
+    start: u64,
+    /// No frame from here to the frontier has been given up.
+    intact_from: u64,
 }
 
 impl Repair {
-    fn of(stream: &mut Stream, now: Tick) -> &mut Self {
-        let stuck = (stream.next.seq, now);
-        stream
-            .repair
-            .get_or_insert_with(|| Box::new(Self { stuck, declined: SmallVec::new(), asked: None }))
-    }
-
-    pub fn forget(&mut self, peer: PeerIndex) {
-        self.declined.retain(|(index, _)| *index != peer);
-    }
-
-    fn offers_from(&self, peer: PeerIndex) -> u64 {
-        self.declined.iter().find(|(index, _)| *index == peer).map_or(0, |(_, upto)| *upto)
-    }
-}
-
-impl Broadcast {
-    /// Starts the clock when delivery stops at a hole.
-    pub(super) fn note_hole(&mut self, cx: &mut Context, slot: Slot) {
-        let stream = &self.streams[slot];
-        if stream.repair_at == Tick::NEVER {
-            self.streams[slot].repair_at = cx.now + self.patience(cx, stream.parent);
-            Repair::of(&mut self.streams[slot], cx.now).stuck =
-                (self.streams[slot].next.seq, cx.now);
-            self.set_timer(slot);
+    pub fn new(start: u64, is_start_sure: bool) -> Self {
+        let step_back = if is_start_sure { 0 } else { start.min(FIRST_BATCH) };
+        let start = start - step_back;
+        let step_back = if start == 0 { 0 } else { step_back };
+        Self {
+            frontier: start,
+            search: None,
+            step_back,
+            start,
+            intact_from: start,
+            lost_tail: None,
         }
     }
 
-    /// Gives the first hole up if the frames after it would otherwise be overwritten unread.
-    pub(super) fn relieve_hole(&mut self, cx: &mut Context, slot: Slot) {
-        let stream = &self.streams[slot];
-        let end = stream.window.hole_end(stream.next.seq);
-        if stream.window.get(end).is_some_and(|position| self.retention.wear(position) > HALF_WORN)
+    #[inline]
+    pub fn frontier(&self) -> u64 {
+        self.frontier
+    }
+
+    /// The first frame that this node is owed, once that is known.
+    #[inline]
+    pub fn start(&self) -> Option<u64> {
+        (self.step_back == 0).then_some(self.start)
+    }
+
+    pub fn intact(&self) -> Range<u64> {
+        self.intact_from..self.frontier
+    }
+
+    #[inline]
+    pub fn lost_tail(&self) -> Option<(Claim, Absence)> {
+        self.lost_tail.as_deref().copied()
+    }
+
+    pub fn deadline(&self) -> Tick {
+        self.search.as_ref().map_or(Tick::NEVER, |search| search.due)
+    }
+
+    /// Whether frame `seq` is the next, with nothing missing and nothing sought.
+    #[inline]
+    pub fn expects(&self, seq: u64) -> bool {
+        self.frontier == seq && self.search.is_none() && self.lost_tail.is_none()
+    }
+
+    /// Takes a frame that [`Repair::expects`].
+    #[inline]
+    pub fn step(&mut self) {
+        self.frontier += 1;
+    }
+
+    /// Whether a frame behind the frontier is wanted by a peer.
+    pub fn is_in_demand(&self, seqs: &Range<u64>) -> bool {
+        self.search.as_ref().is_some_and(|search| search.is_in_demand(seqs))
+    }
+
+    /// Whether this node has not had frame `seq` before, so that its children have not either.
+    pub fn is_first_copy(&self, seq: u64) -> bool {
+        !(self.start..self.frontier).contains(&seq)
+    }
+
+    /// Whether this node has had all of `seqs`.
+    pub fn has_had(&self, log: &Log, seqs: &Range<u64>) -> bool {
+        seqs.end <= self.frontier
+            && log.holes(seqs.start..seqs.end.min(self.intact_from)).next().is_none()
+    }
+
+    /// Why a frame that has no entry in the log cannot be sent, and how far the same holds.
+    pub fn absence(&self, scope: &Scope<'_>, log: &Log, seq: u64) -> (u64, Absence) {
+        let (floor, birth) = log.floor();
+        let is_floor_old =
+            floor > self.start && birth.age(scope.cx.now) >= scope.cx.config.retention_time;
+        let (expired, dropped) = self.search.as_ref().map_or((0, 0), |search| search.gone());
+        let (tail, its_absence) =
+            self.lost_tail().map_or((0, Absence::Sought), |(tail, why)| (tail.end.seq, why));
+        let had = if seq >= self.start { self.frontier.max(floor) } else { 0 };
+        let causes = [
+            (if is_floor_old { floor } else { 0 }.max(expired), Absence::Expired),
+            (had.max(dropped), Absence::Dropped),
+            (self.start, Absence::Sought),
+            (tail, its_absence),
+        ];
+        let (end, absence) =
+            causes.into_iter().find(|(end, _)| seq < *end).unwrap_or((u64::MAX, Absence::Sought));
+        (log.next_entry(seq).map_or(end, |next| next.min(end)), absence)
+    }
+
+    /// A time by which, as far as peers have said, all frames before `seq` had been published.
+    pub fn birth_before(&self, seq: u64) -> Birth {
+        let tail = self.lost_tail().filter(|(tail, _)| seq <= tail.end.seq);
+        let by_search =
+            self.search.as_ref().map_or(Birth::UNKNOWN, |search| search.birth_before(seq));
+        tail.map_or(by_search, |(tail, _)| tail.birth.min(by_search))
+    }
+
+    fn search(&mut self, scope: &Scope<'_>, tree: &Tree) -> &mut Search {
+        self.search.get_or_insert_with(|| Box::new(Search::new(scope, tree, self.frontier)))
+    }
+
+    /// Looks at once for the frames before the log's first, if this node is owed any.
+    pub fn begin(&mut self, scope: &Scope<'_>, log: &Log, tree: &Tree) {
+        if self.frontier < log.end() {
+            self.search(scope, tree).due = scope.cx.now;
+        }
+    }
+
+    /// Takes a peer's word for where this node must begin, if that is not known yet.
+    pub fn anchor(&mut self, now: Tick, log: &Log, start: u64) {
+        if self.step_back > 0 {
+            self.begin_at(now, log, start.min(log.end()));
+            self.step_back = 0;
+        }
+    }
+
+    fn begin_at(&mut self, now: Tick, log: &Log, start: u64) {
+        (self.start, self.intact_from, self.frontier) = (start, start, log.next_hole(start));
+        self.search.iter_mut().for_each(|search| search.rewind(now));
+    }
+
+    /// Goes back in growing steps until it meets a frame that is older than `owed`.
+    fn seek_start(&mut self, scope: &Scope<'_>, log: &Log, owed: Duration) {
+        while self.step_back > 0
+            && let Some(held) = log.held(self.start, &scope.shared.retention)
         {
-            self.give_up(cx, slot, end);
+            if self.start == 0 || held.arrival.is_older_than(scope.cx.now, owed) {
+                return self.step_back = 0;
+            }
+            self.step_back = (2 * self.step_back).min(self.start);
+            self.begin_at(scope.cx.now, log, self.start - self.step_back);
         }
     }
 
-    pub(super) fn check_hole(&mut self, cx: &mut Context, slot: Slot) {
-        let stream = &mut self.streams[slot];
-        if stream.repair_at > cx.now {
-            return;
+    /// Takes a frame that has just been entered in the log, and that filled a hole if it `is_late`.
+    pub fn handle_frame(
+        &mut self,
+        scope: &Scope<'_>,
+        (log, tree): (&Log, &Tree),
+        seqs: Range<u64>,
+        birth: Birth,
+        is_late: bool,
+    ) {
+        if seqs.end > self.frontier
+            && self.lost_tail.take().is_some_and(|tail| seqs.start >= tail.0.end.seq)
+        {
+            // What lies between has been searched for, and reported.
+            (self.frontier, self.intact_from) = (seqs.start, seqs.start);
         }
-        let seq = stream.next.seq;
-        if !stream.window.is_hole(seq) {
-            (stream.repair_at, stream.repair) = (Tick::NEVER, None);
-            // It was filled, or it has left retention with all around it.
-            return self.mark_deliverable(slot);
-        }
-        let end = stream.window.hole_end(seq);
-        let repair = Repair::of(stream, cx.now);
-        if repair.stuck.0 != seq {
-            repair.stuck = (seq, cx.now);
-        }
-        let (stuck_since, parent) = (repair.stuck.1, stream.parent);
-        let follower = stream.window.get(end).and_then(|position| self.retention.get(position));
-        let since = follower.map_or(stuck_since, |held| held.arrived_at);
-        let patience = self.patience(cx, parent);
-        // What precedes a frame that is too old to send is older still, so nobody can supply it.
-        let is_hopeless = follower.is_some_and(|held| held.age(cx.now) > self.max_age);
-        if is_hopeless || cx.now - since > cx.config.retention_time / 2 {
-            self.give_up(cx, slot, end);
-        } else if cx.now - stuck_since < patience / 2 || self.is_screening() {
-            // Frames are still arriving to fill it.
-            self.streams[slot].repair_at = cx.now + patience / 2;
-        } else {
-            self.ask_next(cx, slot);
+        self.frontier = log.next_hole(self.frontier);
+        if self.frontier < log.end() || self.search.is_some() {
+            self.search(scope, tree).handle_frame(scope.cx.now, &seqs, birth, is_late);
         }
     }
 
-    /// Asks the next neighbour that has not declined, or gives up if every one has.
-    fn ask_next(&mut self, cx: &mut Context, slot: Slot) {
-        let stream = &self.streams[slot];
-        let (seq, Some(repair)) = (stream.next.seq, &stream.repair) else { return };
-        let may_have = |index: &PeerIndex| {
-            self.peers.get(*index).is_some_and(|peer| {
-                let is_holder =
-                    stream.edges.get(index.index()).is_some_and(|edge| edge.their_end > seq);
-                peer.role == Role::Member || is_holder || stream.parent == Some(*index)
+    /// Looks for frames on a peer's behalf.
+    pub fn adopt(&mut self, scope: &Scope<'_>, tree: &Tree, seqs: Range<u64>, lease: Duration) {
+        // Each hop shortens the lease, so that nodes cannot keep each other looking for ever.
+        let (now, patience) = (scope.cx.now, scope.cx.config.graft_timeout);
+        let lease = lease.min(4 * SEARCH_ROUNDS * patience).saturating_sub(patience / 2);
+        if !lease.is_zero() && !seqs.is_empty() {
+            self.search(scope, tree).adopt(now, seqs, now + lease);
+        }
+    }
+
+    pub fn handle_missing(
+        &mut self,
+        scope: &Scope<'_>,
+        (log, tree): (&Log, &Tree),
+        from: PeerIndex,
+        missing: &Missing<'_>,
+    ) {
+        let (now, frontier, Missing { seqs, head, .. }) = (scope.cx.now, self.frontier, missing);
+        let tail = self.lost_tail().map(|(tail, _)| tail);
+        let is_believed = tree.has_say(scope, from) && seqs.end > log.end();
+        let claim = Some(Claim { end: *head, birth: Birth::new(now, missing.age), heard_at: now })
+            .filter(|_| is_believed && (log.end() + 1..=seqs.end).contains(&head.seq))
+            .map(|claim| {
+                let is_newer = |tail: &Claim| {
+                    missing.absence != Absence::Sought
+                        && tail.end != claim.end
+                        && tail.is_refuted_by(claim.birth)
+                };
+                tail.filter(|tail| !is_newer(tail)).map_or(claim, |tail| tail.with(claim))
             })
-        };
-        let candidates = self.peers.indices().filter(may_have);
-        if let Some(upto) = candidates
-            .clone()
-            .map(|index| repair.offers_from(index))
-            .min()
-            .filter(|upto| *upto > seq)
-        {
-            return self.give_up(cx, slot, upto.min(stream.window.hole_end(seq)));
+            .filter(|claim| Some(*claim) != tail);
+        let is_news = is_believed && tail.is_none_or(|tail| seqs.end > tail.end.seq);
+        if self.search.is_some() || claim.is_some() || is_news {
+            let search = self.search(scope, tree);
+            search.claim =
+                claim.map(|new| search.claim.map_or(new, |old| old.with(new))).or(search.claim);
+            search.handle_missing(scope, tree, frontier, from, missing);
         }
-        let first =
-            repair.asked.map_or(stream.parent.map_or(0, |parent| parent.0), |asked| asked.0 + 1);
-        let next = candidates
-            .filter(|index| repair.offers_from(*index) <= seq)
-            .min_by_key(|index| index.0.wrapping_sub(first));
+    }
 
-        let repair_at = cx.now + self.patience(cx, next);
-        let stream = &mut self.streams[slot];
-        stream.repair_at = repair_at;
-        Repair::of(stream, cx.now).asked = next;
-        let Some(next) = next else { return };
-        cx.counters.broadcast.repair_requests += 1;
-        let (window, mut from) = (&stream.window, seq);
-        for _ in 0..MAX_WANTS {
-            let to = window.hole_end(from);
-            self.peers.signal(cx, next, stream.id, Signal::Want { from, to });
-            // Newer holes are left to the links, which are resending them already.
-            let is_old = |seq| {
-                let held = window.get(seq).and_then(|position| self.retention.get(position));
-                held.is_none_or(|held| cx.now - held.arrived_at >= cx.config.graft_timeout)
-            };
-            match (to..window.end())
-                .find(|seq| window.is_hole(*seq))
-                .filter(|seq| is_old(window.hole_end(*seq)))
-            {
-                Some(hole) => from = hole,
-                None => break,
+    pub fn remove(&mut self, peer: PeerIndex) {
+        self.search.iter_mut().for_each(|search| search.forget(peer));
+    }
+
+    /// Gives up what cannot be had, and asks for the rest if that is due. `owed` is how far back in
+    /// time this node's subscribers are owed messages.
+    pub fn poll(
+        &mut self,
+        scope: &mut Scope<'_>,
+        log: &Log,
+        tree: &mut Tree,
+        owed: Duration,
+    ) -> Option<Loss> {
+        self.search.as_ref()?;
+        self.seek_start(scope, log, owed);
+        let (search, mut loss) = (self.search.as_mut()?, None);
+        while let Some((hole, absence)) = search.hopeless_hole(scope, log, tree, self.frontier) {
+            let mut birth = search.birth_before(hole.end);
+            self.step_back = 0;
+            if hole.end <= log.end() {
+                (self.frontier, self.intact_from) = (log.next_hole(hole.end), hole.end);
+            } else if let Some(claim) = search.claim.take() {
+                (self.frontier, self.lost_tail) = (log.end(), Some(Box::new((claim, absence))));
+                birth = claim.birth;
             }
+            loss = Some(Loss { end: hole.end, birth });
         }
-    }
-
-    pub(super) fn handle_decline(
-        &mut self,
-        cx: &mut Context,
-        slot: Slot,
-        from: PeerIndex,
-        upto: u64,
-        head: Mark,
-    ) {
-        let stream = &mut self.streams[slot];
-        if stream.is_own || upto <= stream.next.seq {
-            return;
+        if !search.poll(scope, log, tree, self.frontier) {
+            self.search = None;
         }
-        stream.head = stream.head.max(head);
-        if !stream.window.extend_to(upto, &mut self.holes) {
-            return self.give_up(cx, slot, upto);
-        }
-        let is_stuck = stream.window.is_hole(stream.next.seq);
-        let repair = Repair::of(stream, cx.now);
-        let upto = upto.max(repair.offers_from(from));
-        repair.forget(from);
-        repair.declined.push((from, upto));
-        if is_stuck && repair.asked.is_none_or(|asked| asked == from) {
-            self.ask_next(cx, slot);
-            self.set_timer(slot);
-        }
-        self.mark_deliverable(slot);
-    }
-
-    /// Moves delivery past a hole, and tells the children that it will not be filled from here.
-    pub(super) fn give_up(&mut self, cx: &mut Context, slot: Slot, upto: u64) {
-        let stream = &mut self.streams[slot];
-        (stream.next.seq, stream.is_assembling, stream.has_skipped) =
-            (stream.next.seq.max(upto), false, true);
-        // What follows may be a hole too, and has waited as long.
-        stream.repair_at = cx.now + cx.config.graft_timeout / 8;
-        if let Some(repair) = &mut stream.repair {
-            (repair.stuck.0, repair.asked) = (stream.next.seq, None);
-        }
-        for index in self.peers.indices() {
-            let stream = &mut self.streams[slot];
-            if stream.edge(index).is_eager {
-                self.peers.signal(
-                    cx,
-                    index,
-                    stream.id,
-                    Signal::Decline { upto, head: stream.head },
-                );
-            } else if upto == stream.window.end() {
-                self.tell_soon(index, slot, false);
-            }
-        }
-        self.set_timer(slot);
-        self.mark_deliverable(slot);
-    }
-
-    /// Declines the start of `seqs` as far as it will never be supplied, and returns the rest.
-    pub(super) fn decline_gone(
-        &mut self,
-        cx: &mut Context,
-        slot: Slot,
-        to: PeerIndex,
-        seqs: Range<u64>,
-    ) -> Range<u64> {
-        let stream = &mut self.streams[slot];
-        stream.window.trim(stream.next.seq, &self.retention, &mut self.holes);
-        let is_gone = |seq: &u64| match stream.window.get(*seq) {
-            Some(position) => {
-                self.retention.get(position).is_none_or(|held| held.age(cx.now) > self.max_age)
-            }
-            None => *seq < stream.next.seq,
-        };
-        let start = seqs.start.max(stream.window.base());
-        let upto = start + (start..stream.window.end()).take_while(is_gone).count() as u64;
-        if upto > seqs.start && !stream.is_flood {
-            self.peers.signal(cx, to, stream.id, Signal::Decline { upto, head: stream.head });
-        }
-        upto..seqs.end.min(stream.window.end()).max(upto)
-    }
-
-    /// Charges a peer for frames that it asks for, so that it cannot have them sent without end.
-    fn may_repair(
-        &mut self,
-        cx: &mut Context,
-        slot: Slot,
-        index: PeerIndex,
-        seqs: &Range<u64>,
-    ) -> bool {
-        let window = &self.streams[slot].window;
-        let cost = seqs
-            .clone()
-            .filter(|seq| window.get(*seq) != window.get(seq + 1) && window.get(*seq).is_some())
-            .count();
-        let Some(peer) = self.peers.get_mut(index) else { return false };
-        let spent = peer.repair_spent.max(2 * self.retention.dropped) + cost as u64;
-        let is_allowed = spent <= 2 * self.retention.appended + BASE_REPAIR_BUDGET;
-        if is_allowed {
-            peer.repair_spent = spent;
-        }
-        cx.counters.broadcast_drops.over_budget += u64::from(!is_allowed);
-        is_allowed
-    }
-
-    pub(super) fn handle_want(
-        &mut self,
-        cx: &mut Context,
-        slot: Slot,
-        from: PeerIndex,
-        seqs: Range<u64>,
-    ) {
-        if !self.may_export(slot, from) {
-            let decline = Signal::Decline { upto: seqs.end, head: Mark::default() };
-            return self.peers.signal(cx, from, self.streams[slot].id, decline);
-        }
-        let seqs = self.decline_gone(cx, slot, from, seqs);
-        if !seqs.is_empty()
-            && self.may_repair(cx, slot, from, &seqs)
-            && let Some(peer) = self.peers.wake(from)
-        {
-            peer.resend(cx, slot, seqs);
-        }
-    }
-
-    pub(super) fn handle_graft(&mut self, cx: &mut Context, slot: Slot, from: PeerIndex, seq: u64) {
-        let edge = *self.streams[slot].edge(from);
-        // A child that asks again is only impatient: all before the cursor is on its way.
-        if !self.may_export(slot, from)
-            || (edge.is_eager && seq <= edge.cursor && self.is_on_its_way(cx, slot, seq))
-        {
-            return;
-        }
-        let seqs = self.decline_gone(cx, slot, from, seq..u64::MAX);
-        if !self.may_repair(cx, slot, from, &seqs) {
-            return;
-        }
-        let edge = self.streams[slot].edge(from);
-        (edge.is_eager, edge.cursor, edge.untold) = (true, seqs.start, 0);
-        if !seqs.is_empty()
-            && !std::mem::replace(&mut edge.is_ready, true)
-            && let Some(peer) = self.peers.wake(from)
-        {
-            peer.ready.push_back(slot);
-        }
-    }
-
-    /// Whether frame `seq` arrived so lately that the link may still be bringing it.
-    fn is_on_its_way(&self, cx: &Context, slot: Slot, seq: u64) -> bool {
-        let held =
-            self.streams[slot].window.get(seq).and_then(|position| self.retention.get(position));
-        held.is_some_and(|held| cx.now - held.arrived_at < 10 * cx.config.graft_timeout)
+        loss
     }
 }

@@ -6,19 +6,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use bytemuck::{Pod, Zeroable};
 use crossbeam::utils::CachePadded;
 use smallvec::SmallVec;
 
-use super::frame::{Frame, Head};
+use super::frame::{Frame, Header};
+use super::peers::PeerIndex;
 use crate::time::Tick;
 
 const OFFSET_BITS: u32 = 16;
 const BLOCK_LEN: usize = 1 << OFFSET_BITS;
 const MIN_BLOCKS: usize = 2;
 const WRITE_AHEAD: usize = 2048;
-/// The [`Retention::wear`] of a frame that is half way to being overwritten.
-pub const HALF_WORN: u64 = 128;
 
 /// The node's retention memory, which its lanes share out without a lock.
 #[derive(Clone, Debug)]
@@ -51,190 +49,292 @@ impl Budget {
     }
 }
 
-/// Where a frame lies. Later frames have higher positions, and zero is no frame's.
-pub type Position = u64;
+/// Where a frame lies. Later frames have higher offsets.
+pub type Offset = u64;
 
-/// Precedes each frame in a block. It never leaves memory.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, packed)]
-struct Label {
-    arrived_at: u64,
-    from: u16,
-    len: u16,
+/// What frames that came together have in common. It never leaves memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Arrival {
+    pub at: Tick,
+    /// Their age then, in milliseconds. Time on the wire is not in it, so it is never too high.
+    pub age: u32,
+    pub from: PeerIndex,
+    /// The hops that a flood has left.
+    pub ttl: u8,
+}
+
+impl Arrival {
+    /// The age with the time that has been spent here.
+    #[inline]
+    pub fn age_at(&self, now: Tick) -> u32 {
+        let held = now.as_nanos().saturating_sub(self.at.as_nanos()) / 1_000_000;
+        self.age.saturating_add(held.min(u32::MAX.into()) as u32)
+    }
+
+    /// Whether the frames were surely published over `span` ago.
+    pub fn is_older_than(&self, now: Tick, span: Duration) -> bool {
+        self.birth().age(now) > span
+    }
+
+    pub fn birth(&self) -> Birth {
+        Birth::new(self.at, Duration::from_millis(self.age.into()))
+    }
+}
+
+/// A time by which something had been published. It may lie before this node's clock began.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Birth(i64);
+
+impl Birth {
+    pub const UNKNOWN: Self = Self(i64::MAX);
+
+    pub fn new(now: Tick, age: Duration) -> Self {
+        Self((now.as_nanos() as i64).saturating_sub(age.as_nanos().try_into().unwrap_or(i64::MAX)))
+    }
+
+    pub fn age(self, now: Tick) -> Duration {
+        Duration::from_nanos((now.as_nanos() as i64).saturating_sub(self.0).max(0) as u64)
+    }
 }
 
 /// A frame in retention.
 #[derive(Clone, Copy)]
 pub struct Held<'a> {
     pub frame: Frame<'a>,
-    pub position: Position,
-    pub arrived_at: Tick,
-    /// The peer that it came from.
-    pub from: u16,
+    pub offset: Offset,
+    pub arrival: Arrival,
 }
 
-impl Held<'_> {
-    /// The frame's age in milliseconds, with the time that it has spent here.
-    #[inline]
-    pub fn age(&self, now: Tick) -> u32 {
-        let held = now.as_nanos().saturating_sub(self.arrived_at.as_nanos()) / 1_000_000;
-        self.frame.head.age.get().saturating_add(held.min(u32::MAX.into()) as u32)
-    }
-}
-
+#[derive(Default)]
 struct Block {
+    /// Frames back to back, as they are sent.
     bytes: Vec<u8>,
-    frames: u64,
-    opened_at: Tick,
-    written_at: Tick,
+    /// Each holds from its place in `bytes` until the next.
+    arrivals: Vec<(u32, Arrival)>,
+    /// What the block has paid for beside its bytes.
+    overhead: usize,
+}
+
+impl Block {
+    fn written_at(&self) -> Tick {
+        self.arrivals.last().map_or(Tick::ZERO, |(_, arrival)| arrival.at)
+    }
 }
 
 pub struct Retention {
     budget: Budget,
     lane: usize,
+    time: Duration,
     allowance: usize,
-    blocks: VecDeque<Block>,
-    first_block: u64,
+    /// The blocks before the one that is being written.
+    full: VecDeque<Block>,
+    open: Block,
+    /// The bytes that the open block may still take.
+    room: usize,
+    /// The offsets at which the oldest block and the open one begin.
+    start: Offset,
+    open_start: Offset,
+    /// When the newest of the frames that are gone had arrived.
+    dropped_at: Tick,
+    /// This node's own frames from this offset on do not expire before this time.
+    pinned: Option<(Offset, Tick)>,
     /// Blocks that aged out, kept so that steady traffic allocates nothing.
-    spare: Vec<Vec<u8>>,
-    /// Frames ever appended, and those of them that are gone.
-    pub appended: u64,
-    pub dropped: u64,
+    spare: Vec<Block>,
 }
 
 impl Retention {
-    pub fn new(budget: Budget, lane: u8) -> Self {
-        let (lane, blocks, spare) = (lane.into(), VecDeque::new(), Vec::new());
+    pub fn new(budget: Budget, lane: u8, time: Duration) -> Self {
         Self {
-            allowance: budget.allowance(lane),
+            allowance: budget.allowance(lane.into()),
             budget,
-            lane,
-            blocks,
-            first_block: 1,
-            spare,
-            appended: 0,
-            dropped: 0,
+            lane: lane.into(),
+            time,
+            full: VecDeque::new(),
+            open: Block::default(),
+            room: 0,
+            start: 0,
+            open_start: 0,
+            dropped_at: Tick::ZERO,
+            pinned: None,
+            spare: Vec::new(),
         }
     }
 
-    /// Copies a frame in, and returns its position and the copy's head.
+    /// Makes room for `len` bytes of frames that came together, to be added by [`Retention::push`].
     #[inline]
-    pub fn append(&mut self, now: Tick, from: u16, frame: Frame<'_>) -> (Position, &mut Head) {
-        // A merged frame takes many places in its stream's window, and pays for them here.
-        let padding = (usize::from(frame.head.span) - 1) * size_of::<Position>();
-        let len = size_of::<Label>() + frame.bytes.len() + padding;
-        if self.blocks.back().is_none_or(|block| block.bytes.len() + len > BLOCK_LEN) {
-            self.open_block(now);
+    pub fn prepare(&mut self, arrival: Arrival, len: usize) {
+        let len = len + size_of::<(u32, Arrival)>();
+        if self.room.saturating_sub(self.open.overhead) < self.open.bytes.len() + len {
+            self.open_block();
         }
-        let number = self.first_block + self.blocks.len() as u64 - 1;
-        let block = self.blocks.back_mut().expect("a block was just opened");
-        let offset = block.bytes.len();
+        let block = &mut self.open;
         // The block was last touched a whole retention ago, so each write would wait for memory.
         if let Some(ahead) = block.bytes.spare_capacity_mut().get(WRITE_AHEAD) {
             crate::io::prefetch(ahead, len.div_ceil(64));
         }
-        let label = Label { arrived_at: now.as_nanos(), from, len: frame.bytes.len() as u16 };
-        block.bytes.extend_from_slice(bytemuck::bytes_of(&label));
-        block.bytes.extend_from_slice(frame.bytes);
-        if padding > 0 {
-            block.bytes.resize(offset + len, 0);
+        if block.arrivals.last().is_none_or(|(_, last)| *last != arrival) {
+            block.arrivals.push((block.bytes.len() as u32, arrival));
+            block.overhead += size_of::<(u32, Arrival)>();
         }
-        (block.frames, block.written_at) = (block.frames + 1, now);
-        self.appended += 1;
-        (
-            number << OFFSET_BITS | offset as u64,
-            Head::of(&mut block.bytes[offset + size_of::<Label>()..]),
-        )
+    }
+
+    /// Copies a frame in, and returns its offset and the copy.
+    #[inline]
+    pub fn push(&mut self, frame: &Frame<'_>) -> (Offset, &mut [u8]) {
+        // A merged frame takes many places in its stream's log, and pays for them here.
+        self.open.overhead += usize::from(frame.header.span - 1) * size_of::<Offset>();
+        let start = self.open.bytes.len();
+        self.open.bytes.extend_from_slice(frame.bytes);
+        (self.open_start + start as u64, &mut self.open.bytes[start..])
+    }
+
+    /// Writes a frame of this node's own in place, and returns its offset and length.
+    #[inline]
+    pub fn write(&mut self, header: &Header, extensions: &[u8], body: &[u8]) -> (Offset, u16) {
+        let start = self.open.bytes.len();
+        header.write(extensions, body, &mut self.open.bytes);
+        (self.open_start + start as u64, (self.open.bytes.len() - start) as u16)
     }
 
     #[cold]
-    fn open_block(&mut self, now: Tick) {
+    fn open_block(&mut self) {
+        self.close_block();
         self.allowance = self.budget.allowance(self.lane);
-        while self.blocks.len() >= self.allowance {
+        while self.full.len() >= self.allowance {
             self.drop_oldest();
         }
-        let mut bytes = self.spare.pop().unwrap_or_else(|| Vec::with_capacity(BLOCK_LEN));
-        bytes.clear();
-        self.blocks.push_back(Block { bytes, frames: 0, opened_at: now, written_at: now });
+        self.open = self.spare.pop().unwrap_or_default();
+        self.open.bytes.reserve_exact(BLOCK_LEN);
+        self.room = BLOCK_LEN;
         self.release_spares();
+    }
+
+    fn close_block(&mut self) {
+        if std::mem::take(&mut self.room) > 0 {
+            self.full.push_back(std::mem::take(&mut self.open));
+            self.open_start += BLOCK_LEN as u64;
+        }
     }
 
     fn drop_oldest(&mut self) {
-        if let Some(block) = self.blocks.pop_front() {
-            self.first_block += 1;
-            self.dropped += block.frames;
-            self.spare.push(block.bytes);
+        if let Some(mut block) = self.full.pop_front() {
+            self.start += BLOCK_LEN as u64;
+            self.dropped_at = block.written_at();
+            block.bytes.clear();
+            block.arrivals.clear();
+            block.overhead = 0;
+            self.spare.push(block);
         }
+    }
+
+    fn blocks(&self) -> usize {
+        self.full.len() + usize::from(self.room > 0)
     }
 
     fn release_spares(&mut self) {
-        let useful = self.blocks.len().div_ceil(8);
-        self.spare.truncate(useful.min(self.allowance.saturating_sub(self.blocks.len())));
-        self.budget.held[self.lane].store(self.blocks.len() + self.spare.len(), Ordering::Relaxed);
+        let useful = self.blocks().div_ceil(8);
+        self.spare.truncate(useful.min(self.allowance.saturating_sub(self.blocks())));
+        self.budget.held[self.lane].store(self.blocks() + self.spare.len(), Ordering::Relaxed);
     }
 
-    /// Drops what is older than `time`, and what other lanes now need.
-    pub fn expire(&mut self, now: Tick, time: Duration) {
-        if self.blocks.is_empty() {
+    /// Drops what is too old, and what other lanes now need.
+    pub fn expire(&mut self, now: Tick) {
+        self.pinned.take_if(|(_, until)| *until <= now);
+        if self.blocks() == 0 {
             return;
         }
         self.allowance = self.budget.allowance(self.lane);
-        while self.blocks.len() > self.allowance
-            || self.blocks.front().is_some_and(|block| now - block.written_at > time)
-        {
+        if now - self.open.written_at() > self.time {
+            self.close_block();
+        }
+        let pin = self.pinned.map_or(Offset::MAX, |(offset, _)| offset);
+        while self.full.front().is_some_and(|block| {
+            let is_pinned = pin < self.start + BLOCK_LEN as u64;
+            self.blocks() > self.allowance || (now - block.written_at() > self.time && !is_pinned)
+        }) {
             self.drop_oldest();
         }
         self.release_spares();
     }
 
+    /// Keeps this node's own frames from `offset` on for a whole retention time more.
+    pub fn pin(&mut self, now: Tick, offset: Offset) {
+        let offset = self.pinned.map_or(offset, |(earlier, _)| earlier.min(offset));
+        self.pinned = Some((offset, now + self.time));
+    }
+
+    /// The offsets of all that is held.
     #[inline]
-    pub fn has(&self, position: Position) -> bool {
-        position >> OFFSET_BITS >= self.first_block
+    pub fn extent(&self) -> std::ops::Range<Offset> {
+        self.start..self.open_start + self.open.bytes.len() as u64
+    }
+
+    /// A time by which all that is gone had been published.
+    pub fn dropped(&self) -> Birth {
+        Birth::new(self.dropped_at, Duration::ZERO)
     }
 
     #[inline]
-    pub fn get(&self, position: Position) -> Option<Held<'_>> {
-        let block =
-            self.blocks.get((position >> OFFSET_BITS).checked_sub(self.first_block)? as usize)?;
-        let (label, rest) = block
-            .bytes
-            .get(position as usize % BLOCK_LEN..)?
-            .split_at_checked(size_of::<Label>())?;
-        let label: &Label = bytemuck::from_bytes(label);
-        let frame = Frame::trusted(rest.get(..label.len.into())?)?;
-        Some(Held {
-            frame,
-            position,
-            arrived_at: Tick::from_nanos(label.arrived_at),
-            from: label.from,
+    fn locate(&self, offset: Offset) -> Option<(&Block, usize)> {
+        let index = (offset.checked_sub(self.start)? >> OFFSET_BITS) as usize;
+        Some((self.full.get(index).unwrap_or(&self.open), offset as usize % BLOCK_LEN))
+    }
+
+    /// The frames from `offset` to the end of its block.
+    #[inline]
+    pub fn bytes_at(&self, offset: Offset) -> Option<&[u8]> {
+        self.locate(offset).and_then(|(block, start)| block.bytes.get(start..))
+    }
+
+    #[inline]
+    pub fn frame(&self, offset: Offset) -> Option<Frame<'_>> {
+        Frame::parse(self.bytes_at(offset)?)
+    }
+
+    #[inline]
+    pub fn arrival(&self, offset: Offset) -> Option<Arrival> {
+        let (block, start) = self.locate(offset)?;
+        let after = block.arrivals.partition_point(|(from, _)| *from as usize <= start);
+        Some(block.arrivals.get(after.checked_sub(1)?)?.1)
+    }
+
+    #[inline]
+    pub fn get(&self, offset: Offset) -> Option<Held<'_>> {
+        Some(Held { frame: self.frame(offset)?, offset, arrival: self.arrival(offset)? })
+    }
+
+    /// A frame that may still be sent. Blocks go whole, so one may be held for longer than that.
+    #[inline]
+    pub fn unexpired(&self, now: Tick, offset: Offset) -> Option<Held<'_>> {
+        self.get(offset).filter(|held| {
+            let is_pinned = |(from, until)| from <= offset && now < until;
+            now <= held.arrival.at + self.time
+                || (held.arrival.from == PeerIndex::NONE && self.pinned.is_some_and(is_pinned))
         })
     }
 
     /// Fetches a frame whose turn is coming.
     #[inline]
-    pub fn look_ahead(&self, position: Position) {
-        let block = (position >> OFFSET_BITS)
-            .checked_sub(self.first_block)
-            .and_then(|index| self.blocks.get(index as usize));
-        if let Some(start) = block.and_then(|block| block.bytes.get(position as usize % BLOCK_LEN))
-        {
-            crate::io::prefetch(start, 3);
+    pub fn prefetch(&self, offset: Offset) {
+        if let Some(start) = self.bytes_at(offset).and_then(<[u8]>::first) {
+            crate::io::prefetch(start, 2);
         }
     }
 
-    /// How far the frame has moved toward being overwritten, in 256ths.
+    /// How far a frame has moved toward being overwritten, in 256ths.
     #[inline]
-    pub fn wear(&self, position: Position) -> u64 {
-        let behind = (self.first_block + self.blocks.len() as u64)
-            .saturating_sub((position >> OFFSET_BITS) + 1);
-        if behind == 0 { 0 } else { behind * 256 / self.allowance as u64 }
+    pub fn wear(&self, offset: Offset) -> u64 {
+        let behind = self.open_start.saturating_sub(offset).div_ceil(BLOCK_LEN as u64);
+        behind * 256 / self.allowance as u64
     }
 
     pub fn bytes(&self) -> usize {
-        (self.blocks.len() + self.spare.len()) * BLOCK_LEN
+        (self.blocks() + self.spare.len()) * BLOCK_LEN
     }
 
+    /// How far back it goes.
     pub fn reach(&self, now: Tick) -> Duration {
-        self.blocks.front().map_or(Duration::ZERO, |block| now - block.opened_at)
+        let oldest = self.full.front().unwrap_or(&self.open).arrivals.first();
+        oldest.map_or(Duration::ZERO, |(_, arrival)| now - arrival.at).min(self.time)
     }
 }

@@ -1,224 +1,381 @@
-//! Streams, and the table of them. A stream is what one node publishes on one lane in one life.
+//! A stream is what one node publishes on one lane in one life. This type holds the parts that
+//! follow one, and passes frames and signals to those that they concern.
 
-use std::ops::{Index, IndexMut};
 use std::time::Duration;
 
-use hashbrown::HashMap;
 use smallvec::SmallVec;
 
-use super::peers::PeerIndex;
-use super::repair::Repair;
-use super::signal::{Mark, Way};
-use super::throttle::Lag;
-use super::window::Window;
-use crate::gossip::NodeId;
+use super::children::Children;
+use super::delivery::Delivering;
+use super::frame::{Frame, Header, Mark, relabel};
+use super::lag;
+use super::log::Log;
+use super::peers::{Extent, PeerIndex, PeerSet};
+use super::reader::{Reader, View};
+use super::repair::{Loss, Repair};
+use super::retention::{Arrival, Birth, Retention};
+use super::scope::{Scope, Shared, Tag};
+use super::signal::{Absence, Hint, Missing, Predecessor, Signal, Summary};
+use super::tree::Tree;
+use crate::gossip::context::Context;
+use crate::gossip::{Gap, Subjects};
 use crate::time::Tick;
 
-/// A stream's place in the table.
-pub type Slot = u32;
+/// How far before a flood's first frame others may still be new.
+const FLOOD_REORDERING: u64 = 1 << 14;
 
-/// How far down a queue of streams to fetch ahead.
-pub const LOOK_AHEAD: usize = 8;
-
-/// Where one stream stands with one peer.
-#[derive(Clone, Copy, Default)]
-pub struct Edge {
-    /// The next frame to send, while `is_eager`.
-    pub cursor: u64,
-    /// How far the peer has said that it has the stream, and by what way.
-    pub their_end: u64,
-    pub their_way: Way,
-    pub lag: Lag,
-    /// Frames before the cursor that the peer's filter left out, of which it has not been told.
-    pub untold: u8,
-    pub is_eager: bool,
-    /// Whether the stream is in the peer's ready list, and in its list of announcements.
-    pub is_ready: bool,
-    pub is_announcing: bool,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    New,
+    Duplicate,
+    TooOld,
+    /// New, but the log is in too many pieces to take it.
+    NoRoom,
 }
 
-/// A head that was announced, and is awaited from the parent.
-#[derive(Clone, Copy)]
-pub struct Awaited {
-    pub end: u64,
-    /// How far the stream had come when the wait was last extended.
-    pub progress: u64,
-    pub extensions: u8,
-    pub until: Tick,
+/// A stream's age, and how long it is remembered.
+pub struct Life {
+    pub birth: Birth,
+    /// It is not forgotten before this, nor while its last frame is recent.
+    pub kept_until: Tick,
+    pub predecessor: Option<Predecessor>,
+}
+
+/// The subjects of all frames before the repair frontier, and before `covers`.
+#[derive(Default)]
+pub struct Coverage {
+    patterns: SmallVec<[u8; 16]>,
+    covers: u64,
+}
+
+impl Coverage {
+    pub fn subjects(&self) -> Subjects {
+        Subjects::of(&self.patterns)
+    }
+
+    pub fn merge(&mut self, summary: Summary<'_>) {
+        self.covers = self.covers.max(summary.covers);
+        if *self.patterns != *summary.patterns {
+            let mut subjects = self.subjects();
+            subjects.merge(&Subjects::of(summary.patterns));
+            self.patterns = SmallVec::from_slice(subjects.as_bytes());
+        }
+    }
 }
 
 /// The fields that every frame touches come first, in as few cache lines as they fit.
 #[repr(C, align(64))]
 pub struct Stream {
-    pub window: Window,
-    /// The latest start of a message that is known to exist.
-    pub head: Mark,
-    /// The next frame and message to deliver. A flood does not use it.
-    pub next: Mark,
-    pub forget_at: Tick,
-    pub origin: NodeId,
-    pub home: u32,
-    /// The peer that sends this stream eagerly. For a flood, the last that brought something new.
-    pub parent: Option<PeerIndex>,
-    pub way: Way,
-    is_forgotten: bool,
-    pub is_flood: bool,
-    pub is_own: bool,
-    pub is_deliverable: bool,
-    /// Whether delivery has passed the first piece of a message and not yet its last.
-    pub is_assembling: bool,
-    /// Whether delivery has passed frames that it never had, and has yet to report the gap.
-    pub has_skipped: bool,
-    /// Whether the neighbours are still to be introduced, which waits until there is a parent.
-    pub is_unspread: bool,
-    /// Whether the parent was changed after a stall, so the next frame is news to the neighbours.
-    pub is_healing: bool,
-    /// By peer. It is extended when a peer first matters.
-    pub edges: SmallVec<[Edge; 5]>,
-
-    pub id: u64,
-    /// When this node learned of the stream, and how old it was then.
-    pub learned: (Tick, Duration),
-    pub awaited: Option<Awaited>,
-    /// After a stall, a better way is believed only from this time, and from a peer that has come
-    /// this far: that proves the way alive.
-    pub wary_until: (Tick, u64),
-    /// When to look at the first hole, if there is one.
-    pub repair_at: Tick,
-    pub repair: Option<Box<Repair>>,
-    /// The stream's earliest entry in the timer queue.
+    pub log: Log,
+    /// The number of the first message after the log's end.
+    next_number: u64,
+    last_frame_at: Option<Tick>,
+    /// Whether it is in the announcer's queue.
+    pub is_announcing: bool,
+    pub repair: Repair,
+    pub delivering: Delivering,
+    pub tag: Tag,
+    pub children: Children,
+    pub tree: Tree,
+    pub life: Life,
+    pub coverage: Coverage,
+    /// Its earliest entry in the timer queue.
     pub timer: Tick,
-    pub delivery_lag: Lag,
     /// When each kind of hint last passed upstream.
-    pub hinted_at: [Tick; 3],
+    hinted_at: [Tick; 3],
 }
 
 impl Stream {
-    pub fn new(now: Tick, id: u64, origin: NodeId, home: u32, start: Mark, is_flood: bool) -> Self {
+    pub const HOT_LINES: usize = (std::mem::offset_of!(Self, tree) + 16).div_ceil(64);
+
+    /// A stream that is followed from `start`.
+    pub fn new(tag: Tag, start: Mark, life: Life) -> Self {
+        let floor = if tag.is_flood { start.seq.saturating_sub(FLOOD_REORDERING) } else { 0 };
         Self {
-            id,
-            window: Window::new(start.seq, is_flood),
-            edges: SmallVec::new(),
-            head: start,
-            next: if is_flood { Mark::default() } else { start },
-            forget_at: Tick::NEVER,
-            origin,
-            parent: None,
-            way: Way::default(),
-            is_flood,
-            is_forgotten: false,
-            is_own: false,
-            is_deliverable: false,
-            is_assembling: false,
-            has_skipped: false,
-            is_unspread: false,
-            is_healing: false,
-            home,
-            learned: (now, Duration::ZERO),
-            awaited: None,
-            wary_until: (Tick::ZERO, 0),
-            repair_at: Tick::NEVER,
-            repair: None,
+            log: Log::new(start.seq, (floor, Birth::UNKNOWN)),
+            next_number: start.number,
+            last_frame_at: None,
+            is_announcing: false,
+            repair: Repair::new(start.seq, true),
+            delivering: Delivering::new(Reader::new(start.seq, Some(start.number), None)),
+            tag,
+            children: Children::default(),
+            tree: Tree::default(),
+            life,
+            coverage: Coverage::default(),
             timer: Tick::NEVER,
-            delivery_lag: Lag::default(),
             hinted_at: [Tick::ZERO; 3],
         }
     }
 
+    pub fn scope<'a>(&self, cx: &'a mut Context, shared: &'a mut Shared) -> Scope<'a> {
+        Scope { cx, shared, tag: self.tag }
+    }
+
+    /// The place after the last frame that it has had.
     #[inline]
-    pub fn edge(&mut self, peer: PeerIndex) -> &mut Edge {
-        if self.edges.len() <= peer.index() {
-            self.edges.resize(peer.index() + 1, Edge::default());
+    pub fn end(&self) -> Mark {
+        Mark { seq: self.log.end(), number: self.next_number }
+    }
+
+    /// The furthest place that it knows of. Its number is right only if nothing before it is awaited.
+    #[inline]
+    pub fn head(&self) -> Mark {
+        self.repair.lost_tail().map_or(self.end(), |(tail, _)| tail.end)
+    }
+
+    /// Starts again with an empty log, at another place.
+    pub fn restart(&mut self, log: Log, number: u64, repair: Repair, reader: Reader) {
+        (self.log, self.next_number, self.repair) = (log, number, repair);
+        self.children = Children::default();
+        self.delivering.restart(reader, self.repair.start().is_some());
+    }
+
+    pub fn summary(&self) -> Summary<'_> {
+        let covers = self.coverage.covers.max(self.repair.frontier());
+        Summary { patterns: &self.coverage.patterns, covers }
+    }
+
+    /// A time by which all frames before `seq` had been published.
+    pub fn birth_before(&self, retention: &Retention, seq: u64) -> Birth {
+        let next = self.log.next_entry(seq.saturating_sub(1)).and_then(|seq| self.log.get(seq));
+        let by_frame = next.and_then(|offset| retention.arrival(offset)).map(|it| it.birth());
+        let by_floor =
+            Some(self.log.floor()).filter(|(floor, _)| seq <= *floor).map(|(_, birth)| birth);
+        let by_end = self
+            .last_frame_at
+            .filter(|_| seq <= self.log.end())
+            .map(|at| Birth::new(at, Duration::ZERO));
+        [by_frame, by_floor, by_end]
+            .into_iter()
+            .flatten()
+            .fold(self.repair.birth_before(seq), Birth::min)
+    }
+
+    pub fn forget_at(&self, cx: &Context) -> Tick {
+        let by_frames = self.last_frame_at.map_or(Tick::ZERO, |at| at + cx.config.forget_after());
+        by_frames.max(self.life.kept_until)
+    }
+
+    /// What a reader may read of it.
+    #[inline]
+    pub fn view<'a>(&'a self, now: Tick, retention: &'a Retention) -> View<'a> {
+        View {
+            now,
+            log: &self.log,
+            retention,
+            frontier: self.repair.frontier(),
+            end: self.settled_end(),
         }
-        &mut self.edges[peer.index()]
     }
 
-    /// The peers that have said they are past `seq`.
-    pub fn holders(&self, seq: u64) -> impl Iterator<Item = (PeerIndex, &Edge)> {
-        let edges =
-            self.edges.iter().enumerate().map(|(index, edge)| (PeerIndex(index as u16), edge));
-        edges.filter(move |(_, edge)| edge.their_end > seq)
-    }
-}
-
-#[derive(Default)]
-pub struct Streams {
-    /// An `Option` would keep its tag among the cold fields, and cost each frame a cache miss.
-    slots: Vec<Stream>,
-    free: Vec<Slot>,
-    /// Only ever probed, never walked, so its random order cannot steer a simulation.
-    by_id: HashMap<u64, Slot, ahash::RandomState>,
-}
-
-impl Streams {
-    pub fn len(&self) -> usize {
-        self.by_id.len()
-    }
-
+    /// The head, unless frames before it are awaited.
     #[inline]
-    pub fn outgrows_cache(&self) -> bool {
-        self.slots.len() > 256
+    pub fn settled_end(&self) -> Option<Mark> {
+        (self.repair.frontier() == self.log.end()).then(|| self.head())
     }
 
-    /// Fetches a stream whose turn is coming.
-    #[inline]
-    pub fn look_ahead(&self, slot: Option<Slot>) {
-        if let Some(stream) = slot.and_then(|slot| self.slots.get(slot as usize)) {
-            crate::io::prefetch(stream, std::mem::offset_of!(Stream, id).div_ceil(64));
+    /// Whether a frame is simply the next of a stream that is flowing.
+    #[inline(always)]
+    pub fn expects(&self, from: PeerIndex, frame: &Frame<'_>) -> bool {
+        self.repair.expects(frame.header.seq)
+            && self.tree.is_fed_by(from)
+            && frame.header.span == 1
+            && frame.extensions.is_empty()
+    }
+
+    /// Copies a peer's frame into retention, which has been prepared for it.
+    #[inline(always)]
+    pub fn retain(&self, retention: &mut Retention, frame: &Frame<'_>, arrival: Arrival) -> Extent {
+        let (offset, copy) = retention.push(frame);
+        relabel(copy, self.tag.slot, frame.header.hops.saturating_add(1));
+        let (len, messages) = (frame.bytes.len() as u16, frame.header.count.into());
+        Extent { offset, arrival, messages, len, is_flood: self.tag.is_flood }
+    }
+
+    /// Enters a retained frame that is simply the next, and sends it on.
+    #[inline(always)]
+    pub fn append(&mut self, cx: &Context, shared: &mut Shared, header: &Header, extent: Extent) {
+        self.log.push(extent.offset, &shared.retention);
+        self.repair.step();
+        self.extend(cx, shared, header.seq, header, extent);
+    }
+
+    /// Passes on a frame that lies beyond `old_end`.
+    #[inline(always)]
+    fn extend(
+        &mut self,
+        cx: &Context,
+        shared: &mut Shared,
+        old_end: u64,
+        header: &Header,
+        extent: Extent,
+    ) {
+        (self.next_number, self.last_frame_at) = (header.end().number, Some(cx.now));
+        // Pieces take turns with other streams, and a flood that may not go everywhere is judged as it is sent.
+        let is_plain = header.piece.is_none()
+            && (!extent.is_flood || (extent.arrival.ttl > 0 && cx.config.fanout.is_none()));
+        let eligible: PeerSet = if is_plain { shared.peers.keeping_up() } else { 0 };
+        let mut live = self.children.extend(&mut shared.peers, self.tag.slot, old_end, eligible);
+        if extent.is_flood {
+            live &= !extent.arrival.from.bit();
+        } else {
+            shared.announcer.note(cx, self, extent.len);
+        }
+        if live != 0 {
+            shared.peers.send_live(live, extent);
         }
     }
 
-    /// One more than the highest slot in use.
-    pub fn end(&self) -> Slot {
-        self.slots.len() as Slot
-    }
-
-    #[inline]
-    pub fn find(&self, id: u64) -> Option<Slot> {
-        self.by_id.get(&id).copied()
-    }
-
-    /// The stream in a slot that was noted earlier, and may have been emptied or refilled since.
-    #[inline]
-    pub fn get_mut(&mut self, slot: Slot) -> Option<&mut Stream> {
-        self.slots.get_mut(slot as usize).filter(|stream| !stream.is_forgotten)
-    }
-
-    #[inline]
-    pub fn get(&self, slot: Slot) -> Option<&Stream> {
-        self.slots.get(slot as usize).filter(|stream| !stream.is_forgotten)
-    }
-
-    pub fn insert(&mut self, stream: Stream) -> Slot {
-        let slot = self.free.pop().unwrap_or(self.end());
-        self.by_id.insert(stream.id, slot);
-        match self.slots.get_mut(slot as usize) {
-            Some(place) => *place = stream,
-            None => self.slots.push(stream),
+    /// Whether a frame from a peer brings anything that is wanted here.
+    pub fn judge(&self, retention: &Retention, header: &Header) -> Verdict {
+        let mut seqs = header.seqs();
+        if self.tag.is_flood {
+            // Merged floods hold messages only in their last place, so that alone tells a repeat.
+            seqs.start = seqs.end - 1;
         }
-        slot
+        let is_held = |seq| {
+            self.log.get(seq).is_some_and(|at| self.tag.is_flood || at >= retention.extent().start)
+        };
+        let oldest_wanted =
+            if self.tag.is_flood { self.log.floor().0 } else { self.repair.frontier() };
+        if self.tag.is_own || seqs.clone().all(is_held) {
+            Verdict::Duplicate
+        } else if seqs.end <= oldest_wanted && !self.repair.is_in_demand(&seqs) {
+            Verdict::TooOld
+        } else if self.log.has_room_for(header.seq) {
+            Verdict::New
+        } else {
+            Verdict::NoRoom
+        }
     }
 
-    pub fn remove(&mut self, slot: Slot) {
-        let blank = Stream::new(Tick::ZERO, 0, NodeId::default(), 0, Mark::default(), false);
-        let stream = std::mem::replace(&mut self[slot], Stream { is_forgotten: true, ..blank });
-        self.by_id.remove(&stream.id);
-        self.free.push(slot);
+    /// Retains a new frame from a peer wherever it belongs, and has it sent on and delivered.
+    pub fn insert(&mut self, scope: &mut Scope<'_>, frame: &Frame<'_>, arrival: Arrival) {
+        let Scope { cx, shared, .. } = scope;
+        let (header, old_end) = (&frame.header, self.log.end());
+        shared.retention.prepare(arrival, frame.bytes.len());
+        let extent = self.retain(&mut shared.retention, frame, arrival);
+        self.log.insert(header.seqs(), extent.offset, &shared.retention);
+        let is_late = header.seq < old_end;
+        if is_late && (self.tag.is_flood || self.repair.is_first_copy(header.end().seq - 1)) {
+            let from = if self.tag.is_flood { header.end().seq - 1 } else { header.seq };
+            let seqs = from..header.end().seq.min(old_end);
+            self.children.fill(cx, &mut shared.peers, self.tag.slot, seqs, arrival.from);
+        }
+        if header.end().seq > old_end {
+            self.extend(cx, shared, old_end, header, extent);
+        }
+        self.tree.handle_frame(scope, arrival.from);
+        if self.tag.is_flood {
+            return scope.shared.deliveries.push_flood(
+                scope.cx,
+                self,
+                &scope.shared.retention,
+                header,
+            );
+        }
+        if !is_late && self.tree.parent() == Some(arrival.from) {
+            self.tree.measure(header.hops.saturating_add(1), arrival.age);
+        }
+        if let Some(patterns) = frame.subjects() {
+            self.coverage.merge(Summary { patterns, covers: 0 });
+        }
+        self.repair.handle_frame(
+            scope,
+            (&self.log, &self.tree),
+            header.seqs(),
+            arrival.birth(),
+            is_late,
+        );
+        self.settle(scope);
     }
-}
 
-impl Index<Slot> for Streams {
-    type Output = Stream;
-
-    #[inline]
-    fn index(&self, slot: Slot) -> &Stream {
-        &self.slots[slot as usize]
+    pub fn handle_missing(
+        &mut self,
+        scope: &mut Scope<'_>,
+        from: PeerIndex,
+        missing: &Missing<'_>,
+    ) {
+        if self.tree.has_say(scope, from) {
+            self.coverage.merge(missing.summary);
+        }
+        if missing.absence != Absence::Sought {
+            self.tree.handle_drop(scope.cx.now, from);
+        }
+        if missing.seqs.end >= missing.head.seq {
+            self.tree.retract(from, missing.seqs.start.max(self.log.end()));
+        }
+        self.repair.handle_missing(scope, (&self.log, &self.tree), from, missing);
     }
-}
 
-impl IndexMut<Slot> for Streams {
-    #[inline]
-    fn index_mut(&mut self, slot: Slot) -> &mut Stream {
-        &mut self.slots[slot as usize]
+    /// Heeds a hint if this node is the origin, and otherwise passes it on at a limited rate. None
+    /// crosses a gateway, so no cluster slows another.
+    pub fn pass_hint(&mut self, scope: &mut Scope<'_>, hint: Hint) {
+        let hinted_at = &mut self.hinted_at[hint as usize];
+        let is_due = scope.cx.now - *hinted_at >= lag::interval(scope.cx);
+        if self.tag.is_own {
+            scope.shared.pacer.heed(scope.cx, hint);
+        } else if let Some(parent) =
+            self.tree.parent().filter(|it| is_due && scope.shared.peers.is_member(*it))
+        {
+            *hinted_at = scope.cx.now;
+            scope.cx.counters.broadcast.slowdown_hints += 1;
+            scope.signal(parent, Signal::Slow(hint));
+        }
+    }
+
+    /// A flood has every peer for a child, from the moment that it is there.
+    pub fn flood_to(&mut self, scope: &mut Scope<'_>, peer: PeerIndex) {
+        if scope.may_export(peer) {
+            self.children.insert(&mut scope.shared.peers, self.tag.slot, peer, 0, self.log.end());
+        }
+    }
+
+    pub fn remove_peer(&mut self, scope: &mut Scope<'_>, peer: PeerIndex) {
+        self.children.remove(peer);
+        self.repair.remove(peer);
+        self.tree.remove(scope, self.log.end(), peer, |peer| self.children.contains(peer));
+        self.settle(scope);
+    }
+
+    /// Acts on what has changed or is due: repair, delivery and the timer. It ends every step that
+    /// is not simply the next frame.
+    pub fn settle(&mut self, scope: &mut Scope<'_>) {
+        if self.tag.is_flood || self.tag.is_own {
+            return;
+        }
+        self.tree.handle_timeout(scope, self.log.end());
+        let owed = self.delivering.since().map_or(Duration::MAX, |since| scope.cx.now - since);
+        let head = self.head();
+        let loss = self.repair.poll(scope, &self.log, &mut self.tree, owed);
+        if let Some(start) = self.repair.start() {
+            self.delivering.anchor(start);
+        }
+        if let Some(Loss { end, birth }) = loss {
+            if end > self.coverage.covers {
+                // Nobody has said what the frames that are given up were about.
+                self.coverage.merge(Summary { patterns: b">", covers: end });
+            }
+            if birth.age(scope.cx.now) > owed {
+                let tail = Some(self.head()).filter(|_| end > self.log.end());
+                self.delivering.excuse(end.min(self.log.end()), tail.map(|tail| tail.number));
+            }
+            if self.head() != head {
+                self.tree.spread_news(scope);
+            }
+            if self.head().number < head.number {
+                // A false claim has been reported, and has hidden how many are really missing.
+                scope.shared.deliveries.push_notice(Gap::unknown(Some(self.tag.origin)));
+            }
+        }
+        if !self.delivering.has_reached(self.repair.frontier(), self.settled_end()) {
+            scope.shared.deliveries.push_tree(self);
+        }
+        let at = self.tree.deadline().min(self.repair.deadline());
+        if at < self.timer {
+            self.timer = at;
+            scope.shared.timers.push(at, self.tag.slot);
+        }
     }
 }

@@ -1,8 +1,8 @@
 //! Tells an overloaded cluster from a slow child.
 //!
-//! Both make a link lag. But a slow child's link carries little, while the links of a relay whose
-//! line is full carry about as much between them as the relay has ever taken in. The children of such
-//! a relay are not at fault, so its hints have no floor.
+//! Both make a link lag. A relay blames its own line, and sends hints that have no floor, only if its
+//! lagging links carry a fair share of what it has ever taken in. A child counts toward that only if
+//! it takes in as much itself, from all its parents together. So slow children never add up to overload.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use crossbeam::utils::CachePadded;
 
-use super::frame::Frame;
+use super::retention::Arrival;
 use crate::gossip::context::Context;
 use crate::time::Tick;
 
@@ -41,8 +41,8 @@ impl LaneRates {
 pub struct Uplink {
     lanes: LaneRates,
     lane: usize,
-    /// The bytes that lagging links have been given since the last sample.
-    pub lagging_bytes: usize,
+    /// The bytes that lagging links to able children have been given since the last sample.
+    lagging_bytes: usize,
     /// When that was, and the bytes that the lane had then received and sent.
     sampled: (Tick, u64, u64),
     peak_intake: f64,
@@ -76,10 +76,17 @@ impl Uplink {
             self.lanes.total(|lane| &lane.lagging) > cx.config.slowdown_floor * self.peak_intake;
     }
 
-    /// Whether this node's line is why a frame is late. `age` includes its wait here. A node that
-    /// gets frames late is slow itself, and has never seen the cluster's rate.
-    #[inline]
-    pub fn is_to_blame(&self, frame: Frame<'_>, age: u32) -> bool {
-        self.is_full && frame.head.age.get() < age / 2
+    /// What the whole node takes in, in bytes a second.
+    pub fn intake(&self) -> u64 {
+        self.lanes.total(|lane| &lane.intake) as u64
+    }
+
+    /// Takes a frame that is sent late to a child that takes in `intake`. Returns whether this
+    /// node's line is why. A node that gets frames late is slow itself, and has never seen the
+    /// cluster's rate.
+    pub fn note_lag(&mut self, cx: &Context, intake: u64, len: usize, arrival: Arrival) -> bool {
+        let is_able = intake as f64 > cx.config.slowdown_floor * self.peak_intake;
+        self.lagging_bytes += if is_able { len } else { 0 };
+        self.is_full && is_able && arrival.age < arrival.age_at(cx.now) / 2
     }
 }

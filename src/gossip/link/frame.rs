@@ -73,16 +73,11 @@ pub fn frames(mut bytes: &[u8]) -> impl Iterator<Item = Frame<'_>> {
 
 /// What broadcast needs to know to send a lost frame again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ticket {
-    pub stream: u32,
-    pub span: u8,
-    pub seq: u64,
-}
-
-impl Ticket {
-    pub fn seqs(self) -> std::ops::Range<u64> {
-        self.seq..self.seq + u64::from(self.span)
-    }
+pub enum Ticket {
+    /// Bytes of retention, as they lie there.
+    Retained { offset: u64, len: u16 },
+    /// Frames of one stream.
+    Numbered { stream: u32, seq: u64, span: u8 },
 }
 
 /// The part of a cut frame that must open the next packet.
@@ -153,33 +148,22 @@ impl<'a> Writer<'a> {
         self.len + FRAME_HEADER_LEN < self.room.len()
     }
 
-    /// Adds a copy of a gossip frame, whose first `N` bytes `amend` may change. There must be room.
+    /// Adds a copy of a gossip frame, which is given in two parts. There must be room.
     #[inline]
-    pub fn push<const N: usize>(
-        &mut self,
-        ticket: Ticket,
-        frame: &[u8],
-        amend: impl FnOnce(&mut [u8]),
-    ) {
+    pub fn push(&mut self, ticket: Ticket, start: &[u8], rest: &[u8]) {
         let (head, room) = self.room[self.len..].split_at_mut(FRAME_HEADER_LEN);
-        head.copy_from_slice(&header(protocol::GOSSIP, frame.len()));
-        let written = frame.len().min(room.len());
-        let (room, Overhang { rest, ticket: cut }) = (&mut room[..written], &mut *self.overhang);
-        if written < frame.len() {
-            *cut = Some(ticket);
-            rest.clear();
-        }
-        if written >= N {
-            room.copy_from_slice(&frame[..written]);
-            amend(room);
-            if written < frame.len() {
-                rest.extend_from_slice(&frame[written..]);
-            }
-        } else {
-            rest.extend_from_slice(frame);
-            amend(rest);
-            room.copy_from_slice(&rest[..written]);
-            rest.drain(..written);
+        let len = start.len() + rest.len();
+        head.copy_from_slice(&header(protocol::GOSSIP, len));
+        let written = len.min(room.len());
+        let (start, start_over) = start.split_at(start.len().min(written));
+        let (rest, rest_over) = rest.split_at(written - start.len());
+        room[..start.len()].copy_from_slice(start);
+        room[start.len()..written].copy_from_slice(rest);
+        if written < len {
+            self.overhang.ticket = Some(ticket);
+            self.overhang.rest.clear();
+            self.overhang.rest.extend_from_slice(start_over);
+            self.overhang.rest.extend_from_slice(rest_over);
         }
         self.len += FRAME_HEADER_LEN + written;
         self.gossip_len += FRAME_HEADER_LEN + written;

@@ -68,6 +68,8 @@ pub struct Search {
     lost_probe: Retry,
     seed_probe: Retry,
     has_had_neighbor: bool,
+    /// Whether the last neighbour or gateway to go did so without saying that it left.
+    pub is_missing_peer: bool,
 }
 
 fn rotate(addresses: &mut VecDeque<SocketAddr>) -> Option<SocketAddr> {
@@ -173,6 +175,13 @@ impl Membership {
     /// Whether this node is among its own seeds and has never met another, so that it may be the first.
     pub fn may_be_first(&self) -> bool {
         !self.search.has_had_neighbor && !self.search.own_addresses.is_empty()
+    }
+
+    /// Whether there are other nodes, or should be.
+    pub fn expects_peers(&self) -> bool {
+        let Search { seeds, has_unresolved_seeds, gateways, is_missing_peer, .. } = &self.search;
+        let is_configured = !seeds.is_empty() || *has_unresolved_seeds || !gateways.is_empty();
+        is_configured || *is_missing_peer || self.neighbor_links().next().is_some()
     }
 
     /// Whether this node still waits for its first neighbour.

@@ -185,6 +185,7 @@ impl Membership {
         self.watched[health.index()] = LinkId::NONE;
         self.active.retain(|each| *each != link);
         self.changes.push_back(Change::Down(link));
+        self.search.is_missing_peer = reason != DownReason::Left;
         if peer.role == Role::Member {
             self.search.lost(net.cx, &peer, reason);
             if matches!(reason, DownReason::Evicted | DownReason::KeyRemoved) {

@@ -260,7 +260,7 @@ impl Feed {
     fn hand_over(&mut self, queue: &mut Queue, with_misses: bool) {
         while with_misses && let Some((origin, missed)) = self.missed.pop_first() {
             let subjects = Subjects::of(self.pattern.as_bytes());
-            self.open.push(Delivery::Gap(&Gap { origin, missed, subjects }), 0);
+            self.open.push(Delivery::Gap(&Gap { origin, missed, subjects, resumes_at: None }), 0);
         }
         queue.push(&mut self.open);
         for change in self.changes.drain(..) {

@@ -18,6 +18,7 @@ use crate::shard::batch::{Batch, Cursor};
 /// What a subscriber gets. It borrows from the [`Subscription`] until the next is asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[expect(clippy::large_enum_variant, reason = "a box would keep it from being `Copy`")]
 pub enum Event<'a> {
     /// A message on a subject that the pattern covers.
     Message {

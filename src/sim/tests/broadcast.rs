@@ -205,7 +205,7 @@ fn a_burst_that_follows_a_gap_is_passed_on_whole() {
     let mut world = World::star(2, &Config { retention_time: secs(2), ..Config::default() });
     world.offer(0, 10, 64, secs(1));
     world.run_for(millis(50));
-    world.network.ports[0].is_far_side = true;
+    world.network.ports[2].is_far_side = true;
     world.cut([true; 2]);
     world.publish(0, SUBJECT, 64).unwrap();
     world.run_for(secs(8));
@@ -220,7 +220,7 @@ fn a_burst_that_follows_a_gap_is_passed_on_whole() {
 }
 
 #[test]
-fn a_last_message_that_comes_too_old_is_a_gap() {
+fn a_message_that_a_peer_still_has_is_delivered_however_short_the_own_retention() {
     let mut world = World::cluster(1, &Config::default());
     let host = world.add(0, &Config { retention_time: secs(1), ..Config::default() }, &[0]);
     world.network.ports[host].is_far_side = true;
@@ -231,7 +231,7 @@ fn a_last_message_that_comes_too_old_is_a_gap() {
     world.run_for(secs(3));
     world.cut([false; 2]);
     world.run_for(secs(30));
-    assert_eq!((world.counters(host).broadcast.missed_messages, world.verdict()), (1, Ok(())));
+    assert_eq!((world.audit.counted(host, 0), world.audit.gaps, world.verdict()), (1, 0, Ok(())));
 }
 
 #[test]
@@ -289,9 +289,10 @@ fn a_full_table_refuses_new_streams_until_old_ones_fall_silent() {
 fn a_peer_that_asks_for_the_same_frames_for_ever_runs_out_of_budget() {
     let mut world = World::cluster(2, &Config::default());
     world.offer(0, 1000, 1000, secs(1));
-    let stream = world.hosts[0].lane.as_ref().unwrap().own_stream().unwrap();
+    let stream = world.streams(0)[0].stream;
     let mut want = Vec::new();
-    Signal::Want { from: 0, to: u64::MAX }.write(stream, &mut want);
+    Signal::Want { seqs: 0..u64::MAX, limit: u64::MAX, lease: Duration::ZERO }
+        .write(stream, &mut want);
     for _ in 0..200 {
         world.with_lane(1, |lane, _| lane.send_raw_frame(protocol::TREE, &want));
         world.run_for(millis(50));

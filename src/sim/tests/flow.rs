@@ -16,7 +16,7 @@ fn twice_the_load_that_a_line_carries_fills_it_loses_nothing_and_evicts_nobody()
         let mut world = World::star(2, &Config::default());
         world.network.ports[narrow].down.bandwidth = Some(LINE);
         let accepted = world.offer(0, 3600, LEN, secs(20));
-        assert!((32_400..38_000).contains(&accepted), "{accepted} accepted");
+        assert!((32_400..20 * LINE / LEN as u64).contains(&accepted), "{accepted} accepted");
         world.run_for(millis(500));
         assert_eq!(world.downs(), 0);
         assert!(world.total(|each| each.link.lost_packets) < 300);

@@ -5,6 +5,7 @@ mod flow;
 mod gateways;
 mod links;
 mod membership;
+mod promise;
 mod wan;
 
 use std::cell::RefCell;

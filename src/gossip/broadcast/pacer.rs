@@ -1,27 +1,18 @@
-//! Slow-down hints: when a reader of retention sends one, and how the publisher heeds it.
+//! How a publisher heeds slow-down hints.
 //!
-//! A node that is somewhat slow holds the publisher to its pace. The hint has a floor, so one that
+//! A node that is somewhat slow holds the publisher to its pace. The limit has a floor, so one that
 //! is much slower falls further behind. It then stops hinting, the publisher stops listening, and
 //! the node is left behind with gaps. A hint of overload, from a relay whose own line is full, moves
-//! the floor down with the rate. Hints never cross a gateway: no cluster slows another.
+//! the floor down with the rate.
 
 use std::time::Duration;
 
-use super::peers::Peers;
-use super::retention::{Held, Retention};
-use super::signal::{Hint, Signal};
-use super::stream::Stream;
+use super::lag::interval;
+use super::signal::Hint;
 use crate::gossip::context::Context;
 use crate::health::Backoff;
 use crate::time::Tick;
 
-/// Lag, as a multiple of the setting, from which a reader is left behind.
-const STRAGGLING_LAGS: u32 = 40;
-/// The same two limits in 256ths of retention, which at high rates runs out first.
-const LAGGING_WEAR: u64 = 16;
-const STRAGGLING_WEAR: u64 = 160;
-/// A frame that leaves within this time needs no closer look.
-const NO_LAG_NANOS: u64 = 4_000_000;
 const CUT: f64 = 0.92;
 /// In bytes a second. It keeps the time that a frame costs finite.
 const LEAST_RATE: f64 = 1.0;
@@ -33,95 +24,6 @@ const FLOOR_PATIENCE: Duration = Duration::from_millis(500);
 const DEAFNESS: Backoff = Backoff::new(Duration::from_secs(10), Duration::from_secs(160), 0.0);
 /// The time over which the publisher's rate is averaged.
 const RATE_MEMORY: f64 = 0.1;
-
-/// Hints repeat, and are heeded, at this pace.
-fn interval(cx: &Context) -> Duration {
-    cx.config.slowdown_lag / 5
-}
-
-/// How one reader of one stream keeps up. Times are in milliseconds, and wrap.
-#[derive(Clone, Copy, Default)]
-pub struct Lag {
-    noted_at: u16,
-    /// The lag then, plus one. Zero while the reader keeps up.
-    noted: u16,
-    pub is_straggling: bool,
-}
-
-impl Lag {
-    /// Takes the frame that the reader has just reached. Returns a hint if one is due.
-    #[inline]
-    pub fn observe(
-        &mut self,
-        cx: &Context,
-        retention: &Retention,
-        held: &Held<'_>,
-        is_line_full: bool,
-    ) -> Option<Hint> {
-        if cx.now.as_nanos() < held.arrived_at.as_nanos() + NO_LAG_NANOS {
-            *self = Self::default();
-            return None;
-        }
-        self.judge(cx, cx.now - held.arrived_at, retention.wear(held.position), is_line_full)
-    }
-
-    #[inline]
-    pub fn is_lagging(&self) -> bool {
-        self.noted != 0
-    }
-
-    fn judge(
-        &mut self,
-        cx: &Context,
-        lag: Duration,
-        wear: u64,
-        is_line_full: bool,
-    ) -> Option<Hint> {
-        let limit = cx.config.slowdown_lag;
-        if lag < limit && wear < LAGGING_WEAR {
-            *self = Self::default();
-            return None;
-        }
-        self.is_straggling |= lag > (STRAGGLING_LAGS * limit).min(cx.config.retention_time / 2)
-            || wear > STRAGGLING_WEAR;
-        let now = (cx.now.as_nanos() / 1_000_000) as u16;
-        let is_due = self.noted == 0
-            || u128::from(now.wrapping_sub(self.noted_at)) >= interval(cx).as_millis();
-        if !is_due {
-            return None;
-        }
-        let lag = lag.as_millis().min(u128::from(u16::MAX) - 1) as u16 + 1;
-        let before = std::mem::replace(&mut self.noted, lag);
-        self.noted_at = now;
-        let hint = match (before != 0 && lag > before, is_line_full) {
-            (false, _) => Hint::Steady,
-            (true, false) => Hint::Worsening,
-            (true, true) => Hint::Overload,
-        };
-        (is_line_full || !self.is_straggling).then_some(hint)
-    }
-}
-
-/// Heeds a hint if this node is the stream's origin, and otherwise passes it on at a limited rate.
-pub fn pass(
-    cx: &mut Context,
-    stream: &mut Stream,
-    peers: &mut Peers,
-    throttle: &mut Throttle,
-    hint: Hint,
-) {
-    let hinted_at = &mut stream.hinted_at[hint as usize];
-    if stream.is_own {
-        throttle.heed(cx, hint);
-    } else if let Some(parent) = stream
-        .parent
-        .filter(|parent| cx.now - *hinted_at >= interval(cx) && peers.is_member(*parent))
-    {
-        *hinted_at = cx.now;
-        cx.counters.broadcast.slowdown_hints += 1;
-        peers.signal(cx, parent, stream.id, Signal::Slow(hint));
-    }
-}
 
 struct Limit {
     /// In bytes a second, as are the next two.
@@ -139,7 +41,7 @@ struct Limit {
 
 /// Measures what this node publishes on a lane, and limits it while hints arrive.
 #[derive(Default)]
-pub struct Throttle {
+pub struct Pacer {
     rate: f64,
     /// How much of the average rests on samples since the publisher was last idle.
     weight: f64,
@@ -150,7 +52,7 @@ pub struct Throttle {
     limit: Option<Limit>,
 }
 
-impl Throttle {
+impl Pacer {
     #[inline]
     pub fn spend(&mut self, cx: &Context, bytes: usize) {
         self.unsampled += bytes;
@@ -188,7 +90,7 @@ impl Throttle {
         self.limit.take_if(|limit| limit.rate > limit.reference.max(2.0 * self.rate));
     }
 
-    fn heed(&mut self, cx: &Context, hint: Hint) {
+    pub fn heed(&mut self, cx: &Context, hint: Hint) {
         let is_worsening = hint != Hint::Steady;
         if hint == Hint::Overload {
             self.deaf.0 = self.deaf.0.min(cx.now);

@@ -1,0 +1,169 @@
+//! The peers to which one stream is sent as it comes, and how far each has been sent it.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::lag::Lag;
+use super::peers::{PeerIndex, PeerSet, Peers};
+use super::streams::Slot;
+use crate::gossip::context::Context;
+use crate::time::Tick;
+
+#[derive(Clone, Copy)]
+pub struct Child {
+    pub peer: PeerIndex,
+    /// The next frame to send. While the child is live it is the end of the log, and is not kept.
+    pub cursor: u64,
+    /// The first frame that it has a use for.
+    pub from: u64,
+    pub lag: Lag,
+    /// Since when its cursor has kept falling off the end of retention.
+    pub falling_since: Tick,
+    /// Frames before the cursor that its filter left out, of which it has yet to be told.
+    pub left_out: u8,
+    /// Whether the stream is in the peer's ready queue.
+    pub is_ready: bool,
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub struct Children {
+    /// Those that have been given everything, and take frames as they are. A new frame goes to them
+    /// all at once, with no look at any.
+    live: PeerSet,
+    /// How many are not live.
+    by_cursor: u32,
+    /// In the order of their peers.
+    all: SmallVec<[Child; 1]>,
+}
+
+impl Children {
+    #[inline]
+    fn find(&self, peer: PeerIndex) -> Result<usize, usize> {
+        self.all.binary_search_by_key(&peer, |child| child.peer)
+    }
+
+    pub fn contains(&self, peer: PeerIndex) -> bool {
+        self.find(peer).is_ok()
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, peer: PeerIndex) -> Option<&mut Child> {
+        self.find(peer).ok().map(|index| &mut self.all[index])
+    }
+
+    /// Each child, and its cursor in a log that ends at `end`.
+    #[inline]
+    pub fn cursors(&self, end: u64) -> impl Iterator<Item = (PeerIndex, u64)> + Clone {
+        let cursor = move |child: &Child| if self.is_live(child.peer) { end } else { child.cursor };
+        self.all.iter().map(move |child| (child.peer, cursor(child)))
+    }
+
+    pub fn cursor(&self, peer: PeerIndex, end: u64) -> Option<u64> {
+        self.find(peer)
+            .ok()
+            .map(|index| if self.is_live(peer) { end } else { self.all[index].cursor })
+    }
+
+    #[inline]
+    fn is_live(&self, peer: PeerIndex) -> bool {
+        self.live & peer.bit() != 0
+    }
+
+    fn set_live(&mut self, live: PeerSet) {
+        self.live = live;
+        self.by_cursor = self.all.len() as u32 - live.count_ones();
+    }
+
+    /// Adds a child, or moves its cursor, and puts the stream in line for it.
+    pub fn insert(
+        &mut self,
+        peers: &mut Peers,
+        slot: Slot,
+        peer: PeerIndex,
+        from: u64,
+        cursor: u64,
+    ) {
+        let (lag, falling_since) = (Lag::default(), Tick::NEVER);
+        let child = Child { peer, cursor, from, lag, falling_since, left_out: 0, is_ready: true };
+        let was_ready = match self.find(peer) {
+            Ok(index) => {
+                let old = self.all[index];
+                self.all[index] = Child { lag: old.lag, falling_since: old.falling_since, ..child };
+                old.is_ready
+            }
+            Err(index) => {
+                self.all.insert(index, child);
+                false
+            }
+        };
+        self.set_live(self.live & !peer.bit());
+        if !was_ready {
+            peers.make_ready(peer, slot);
+        }
+    }
+
+    pub fn remove(&mut self, peer: PeerIndex) {
+        if let Ok(index) = self.find(peer) {
+            self.all.remove(index);
+            self.set_live(self.live & !peer.bit());
+        }
+    }
+
+    /// Notes that a child has been sent everything, and makes it live if it takes frames as they are.
+    pub fn catch_up(&mut self, peer: PeerIndex, is_unfiltered: bool) {
+        if let Some(child) = self.get_mut(peer) {
+            (child.lag, child.falling_since) = (Lag::default(), Tick::NEVER);
+            self.set_live(self.live | if is_unfiltered { peer.bit() } else { 0 });
+        }
+    }
+
+    /// Takes a frame beyond `end`, which only the peers in `eligible` may get live. Returns those
+    /// that do, and puts the stream in line for the rest.
+    #[inline(always)]
+    pub fn extend(
+        &mut self,
+        peers: &mut Peers,
+        slot: Slot,
+        end: u64,
+        eligible: PeerSet,
+    ) -> PeerSet {
+        if self.live & !eligible != 0 || self.by_cursor > 0 {
+            self.queue_cursors(peers, slot, end, eligible);
+        }
+        self.live
+    }
+
+    #[inline(never)]
+    fn queue_cursors(&mut self, peers: &mut Peers, slot: Slot, end: u64, eligible: PeerSet) {
+        let (demoted, live) = (self.live & !eligible, self.live & eligible);
+        for child in self.all.iter_mut().filter(|child| live & child.peer.bit() == 0) {
+            if demoted & child.peer.bit() != 0 {
+                child.cursor = end;
+            }
+            if !std::mem::replace(&mut child.is_ready, true) {
+                peers.make_ready(child.peer, slot);
+            }
+        }
+        self.set_live(live);
+    }
+
+    /// Sends a frame that has filled a hole to the children whose cursors have passed it.
+    pub fn fill(
+        &self,
+        cx: &mut Context,
+        peers: &mut Peers,
+        slot: Slot,
+        seqs: Range<u64>,
+        from: PeerIndex,
+    ) {
+        for child in self.all.iter().filter(|child| child.peer != from && child.from < seqs.end) {
+            if (self.is_live(child.peer) || seqs.start < child.cursor)
+                && let Some(peer) = peers.wake(child.peer)
+            {
+                peer.queues.resends.push(cx, slot, seqs.clone());
+            }
+        }
+    }
+}

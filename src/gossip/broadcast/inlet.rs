@@ -1,0 +1,225 @@
+//! Taking frames in: whose stream is each, is it new, and must it pass the hook first.
+
+use std::time::Duration;
+
+use super::frame::{Envelope, FloodHeader, Frame, Mark, aliases};
+use super::hook::{Batch, Provenance, Screening};
+use super::peers::PeerIndex;
+use super::retention::{Arrival, Birth};
+use super::scope::{Shared, Tag};
+use super::stream::{Life, Stream, Verdict};
+use super::streams::{Slot, Streams};
+use crate::gossip::Role;
+use crate::gossip::context::Context;
+use crate::gossip::link::{self, LinkId, Sender};
+
+/// Broadcast, as the links feed it.
+pub struct Inlet<'a> {
+    pub shared: &'a mut Shared,
+    pub streams: &'a mut Streams,
+    pub screening: Option<&'a mut Screening>,
+}
+
+impl link::Inlet for Inlet<'_> {
+    #[inline]
+    fn take(&mut self, cx: &mut Context, sender: Sender, bytes: &[u8]) {
+        let from = self.shared.peers.of_link(sender.link);
+        let messages = match Envelope::parse(bytes) {
+            Some(Envelope::Bundle { age, frames }) => {
+                self.take_bundle(cx, sender.link, Arrival { at: cx.now, age, from, ttl: 0 }, frames)
+            }
+            Some(Envelope::Flood { header, home, age, frame }) => {
+                let arrival = Arrival { at: cx.now, age, from, ttl: header.ttl.saturating_sub(1) };
+                self.take_flood(cx, sender.link, (header, home), arrival, &frame);
+                frame.header.count.into()
+            }
+            Some(Envelope::Unknown) => return cx.counters.link_drops.unknown_frame += 1,
+            None => return cx.counters.broadcast_drops.malformed += 1,
+        };
+        cx.counters.broadcast.received_messages += messages;
+        if sender.role == Role::Gateway {
+            cx.counters.broadcast.imported_messages += messages;
+        }
+    }
+}
+
+impl Inlet<'_> {
+    /// Returns how many messages the frames hold.
+    #[inline]
+    fn take_bundle(
+        &mut self,
+        cx: &mut Context,
+        link: LinkId,
+        arrival: Arrival,
+        mut frames: &[u8],
+    ) -> u64 {
+        let Some(peer) = self.shared.peers.get_mut(arrival.from) else {
+            cx.counters.broadcast_drops.unknown_stream += 1;
+            return 0;
+        };
+        peer.is_late |=
+            u128::from(2 * arrival.age.min(u32::MAX / 2)) >= cx.config.slowdown_lag.as_millis();
+        // The table leaves the peer for a moment, so that a look-up need not find the peer first.
+        let slots = std::mem::take(&mut peer.aliases);
+        if self.streams.outgrows_cache() {
+            // Each frame's stream is then a cache miss. Started together, they cost about as much as one.
+            aliases(frames).for_each(|alias| self.streams.prefetch(slots.get(alias)));
+        }
+        self.shared.retention.prepare(arrival, frames.len());
+        let (mut messages, is_screened) = (0, self.screening.is_some());
+        while !frames.is_empty() {
+            let Some(frame) = Frame::parse(frames) else {
+                cx.counters.broadcast_drops.malformed += 1;
+                break;
+            };
+            frames = &frames[frame.bytes.len()..];
+            messages += u64::from(frame.header.count);
+            match slots.get(frame.header.alias).and_then(|slot| self.streams.get_mut(slot)) {
+                Some(stream) if stream.expects(arrival.from, &frame) && !is_screened => {
+                    let extent = stream.retain(&mut self.shared.retention, &frame, arrival);
+                    stream.tree.measure(frame.header.hops.saturating_add(1), arrival.age);
+                    stream.append(cx, self.shared, &frame.header, extent);
+                    self.shared.deliveries.push_tree(stream);
+                }
+                Some(stream) => {
+                    let slot = stream.tag.slot;
+                    self.take_frame(cx, link, slot, arrival, frame.bytes);
+                    self.shared.retention.prepare(arrival, frames.len());
+                }
+                None => cx.counters.broadcast_drops.unknown_stream += 1,
+            }
+        }
+        if let Some(peer) = self.shared.peers.get_mut(arrival.from) {
+            peer.aliases = slots;
+        }
+        messages
+    }
+
+    /// A tree's frame that is not simply the next. It is parsed again, so that the usual frame's
+    /// fields never have to leave their registers.
+    #[inline(never)]
+    fn take_frame(
+        &mut self,
+        cx: &mut Context,
+        link: LinkId,
+        slot: Slot,
+        arrival: Arrival,
+        frame: &[u8],
+    ) {
+        let is_asked = self.streams[slot].tree.edge(arrival.from).is_asked;
+        match Frame::parse(frame).filter(|_| is_asked || self.shared.peers.is_member(arrival.from))
+        {
+            Some(frame) => self.admit(cx, link, slot, arrival, &frame),
+            None => cx.counters.link_drops.forbidden += 1,
+        }
+    }
+
+    #[inline]
+    fn take_flood(
+        &mut self,
+        cx: &mut Context,
+        link: LinkId,
+        (header, home): (&FloodHeader, u32),
+        arrival: Arrival,
+        frame: &Frame<'_>,
+    ) {
+        let drops = &mut cx.counters.broadcast_drops;
+        // A stream is remembered for longer than this, so a late copy is never taken for a new one.
+        if u128::from(arrival.age) > cx.config.retention_time.as_millis() {
+            return drops.too_old += 1;
+        }
+        let slot = match self.streams.find(header.stream.get()).map(|slot| &self.streams[slot].tag)
+        {
+            Some(tag) if tag.is_flood && tag.origin == header.origin => tag.slot,
+            Some(_) => return drops.malformed += 1,
+            None if !self.streams.has_room(cx.config.max_streams) => return drops.table_full += 1,
+            None => {
+                let tag = Tag {
+                    id: header.stream.get(),
+                    origin: header.origin,
+                    home,
+                    is_flood: true,
+                    ..Tag::default()
+                };
+                let start = Mark { seq: frame.header.seq, number: frame.header.number };
+                let kept_until = cx.now + cx.config.forget_after();
+                let life = Life {
+                    birth: Birth::new(cx.now, Duration::ZERO),
+                    kept_until,
+                    predecessor: None,
+                };
+                let stream = self.streams.insert(tag, |tag| Stream::new(tag, start, life));
+                let scope = &mut stream.scope(cx, self.shared);
+                scope.shared.peers.indices().for_each(|peer| stream.flood_to(scope, peer));
+                stream.tag.slot
+            }
+        };
+        self.admit(cx, link, slot, arrival, frame);
+    }
+
+    /// Passes a frame to the hook or to its stream, if it is new.
+    #[inline]
+    fn admit(
+        &mut self,
+        cx: &mut Context,
+        link: LinkId,
+        slot: Slot,
+        arrival: Arrival,
+        frame: &Frame<'_>,
+    ) {
+        let (stream, drops) = (&mut self.streams[slot], &mut cx.counters.broadcast_drops);
+        // The hook sees a message whole or not at all. One whose start is gone cannot be delivered.
+        let is_cut = frame.header.piece.is_some_and(|piece| {
+            (piece.first + 1..=frame.header.seq).contains(&stream.repair.frontier())
+                && stream.log.get(piece.first).is_none()
+        });
+        match (
+            stream.judge(&self.shared.retention, &frame.header),
+            self.screening.as_mut().filter(|_| !is_cut),
+        ) {
+            (Verdict::Duplicate, _) => return drops.duplicate += 1,
+            (Verdict::TooOld, _) => return drops.too_old += 1,
+            (Verdict::NoRoom, _) => drops.over_budget += 1,
+            (Verdict::New, None) => {
+                drops.ttl += u64::from(stream.tag.is_flood && arrival.ttl == 0);
+                return stream.insert(&mut stream.scope(cx, self.shared), frame, arrival);
+            }
+            (Verdict::New, Some(screening)) => {
+                let provenance =
+                    Provenance { stream: stream.tag.id, origin: stream.tag.origin, link, arrival };
+                let is_taken = screening.push(provenance, frame);
+                self.shared.is_held_up = screening.is_held_up();
+                if is_taken {
+                    return;
+                }
+                drops.hook_backlog += 1;
+            }
+        }
+        // A frame that had to be dropped counts as announced, so it is asked for even if it was the last.
+        if !stream.tag.is_flood && arrival.from != PeerIndex::NONE {
+            let scope = &mut stream.scope(cx, self.shared);
+            stream.tree.expect(scope, stream.log.end(), arrival.from, frame.header.end().seq);
+            stream.settle(scope);
+        }
+    }
+
+    /// Takes back what the hook has checked.
+    pub fn take_screened(mut self, cx: &mut Context, batch: &Batch) {
+        if let Some(screening) = self.screening.take() {
+            screening.take_back(batch);
+            self.shared.is_held_up = screening.is_held_up();
+        }
+        cx.counters.broadcast_drops.refused += batch.refused;
+        for (Provenance { stream, link, arrival, .. }, frame) in batch.frames() {
+            let arrival = Arrival {
+                at: cx.now,
+                age: arrival.age_at(cx.now),
+                from: self.shared.peers.of_link(link),
+                ..arrival
+            };
+            if let Some(slot) = self.streams.find(stream) {
+                self.admit(cx, link, slot, arrival, &frame);
+            }
+        }
+    }
+}

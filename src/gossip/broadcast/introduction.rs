@@ -1,0 +1,156 @@
+//! Where a node takes a stream up. It is owed all that was published since it started, whenever it
+//! comes to hear of it, and nothing from before.
+
+use std::time::Duration;
+
+use super::frame::Mark;
+use super::log::Log;
+use super::peers::PeerIndex;
+use super::reader::Reader;
+use super::repair::Repair;
+use super::retention::Birth;
+use super::scope::{Scope, Shared, Tag};
+use super::signal::Introduction;
+use super::stream::{Life, Stream};
+use super::streams::Streams;
+use crate::gossip::context::Context;
+use crate::gossip::{Gap, Subjects};
+use crate::time::Tick;
+
+/// The introduction for a peer that has run for `uptime`. The log must have been trimmed.
+pub fn compose<'a>(scope: &Scope<'_>, stream: &'a Stream, uptime: Duration) -> Introduction<'a> {
+    let (now, log, retention) = (scope.cx.now, &stream.log, &scope.shared.retention);
+    let birth = |offset| retention.arrival(offset).map_or(Birth::UNKNOWN, |it| it.birth());
+    let oldest = log.next_entry(0).unwrap_or(log.end());
+    let newer = log.bisect(oldest..log.end(), |offset| birth(offset).age(now) > uptime);
+    let (age, floor) = (stream.life.birth.age(now), log.floor().0);
+    let age_before = |seq| stream.birth_before(retention, seq).age(now);
+    let sure = [log.end(), newer, floor].into_iter().filter(|seq| age_before(*seq) > uptime).max();
+    let sure = sure.or((age <= uptime).then_some(0));
+    let start = sure.unwrap_or(oldest);
+    Introduction {
+        alias: stream.tag.slot,
+        origin: stream.tag.origin,
+        home: stream.tag.home,
+        age,
+        life: stream.forget_at(scope.cx) - now,
+        head: stream.end(),
+        // The summary of subjects must cover all that the peer will never see.
+        start: start.min(stream.repair.frontier()),
+        is_start_sure: sure.is_some(),
+        start_age: age_before(start),
+        summary: stream.summary(),
+        predecessor: stream.life.predecessor,
+    }
+}
+
+/// Takes an introduction to stream `id`, at a node that started at `started_at`.
+pub fn handle(
+    cx: &mut Context,
+    (shared, streams): (&mut Shared, &mut Streams),
+    started_at: Tick,
+    (from, id): (PeerIndex, u64),
+    introduction: &Introduction<'_>,
+) {
+    let Some(peer) = shared.peers.get_mut(from) else { return };
+    peer.last_introduced = Some(id);
+    if streams.find(id).is_none() {
+        take_up(cx, shared, streams, started_at, id, introduction);
+    }
+    let Some(stream) = streams.by_id(id).filter(|stream| !stream.tag.is_flood) else { return };
+    let scope = &mut stream.scope(cx, shared);
+    let Some(aliases) = scope.shared.peers.get_mut(from).map(|peer| &mut peer.aliases) else {
+        return;
+    };
+    if let Some(old) = stream.tree.edge_mut(from).alias.replace(introduction.alias) {
+        aliases.remove(old, stream.tag.slot);
+    }
+    aliases.insert(introduction.alias, stream.tag.slot);
+
+    if introduction.is_start_sure && !stream.tag.is_own && stream.tree.has_say(scope, from) {
+        stream.repair.anchor(scope.cx.now, &stream.log, introduction.start);
+        // The first introduction may have been wrong. While nothing has come of it, it can be undone.
+        let is_untouched = stream.log.next_entry(0).is_none()
+            && stream.head() == stream.end()
+            && !stream.delivering.has_begun();
+        if is_untouched
+            && let Some(since) = stream.delivering.since()
+            && introduction.start < stream.log.end()
+        {
+            begin(scope, stream, introduction, since, true);
+            stream.tree.detach(scope);
+        }
+    }
+    stream.settle(scope);
+}
+
+fn take_up(
+    cx: &mut Context,
+    shared: &mut Shared,
+    streams: &mut Streams,
+    started_at: Tick,
+    id: u64,
+    introduction: &Introduction<'_>,
+) {
+    let &Introduction { origin, home, age, life, summary, head, predecessor, .. } = introduction;
+    let (memory, retention_time) = (cx.config.forget_after(), cx.config.retention_time);
+    // A stream that is about to be forgotten must not pass back and forth for ever.
+    if life <= retention_time.max(memory / 10) {
+        return;
+    }
+    let subjects =
+        if summary.covers >= head.seq { Subjects::of(summary.patterns) } else { Subjects::all() };
+    let notice = Gap { subjects, ..Gap::unknown(Some(origin)) };
+    if !streams.has_room(cx.config.max_streams) {
+        cx.counters.broadcast_drops.table_full += 1;
+        return shared.deliveries.push_notice(notice);
+    }
+    // A node that has frames which the origin never published has dropped real ones as repeats.
+    if let Some(link) = predecessor
+        && let Some(before) = streams.by_id(link.stream).filter(|it| it.tag.origin == origin)
+        && before.log.next_entry(link.end).is_some()
+    {
+        shared.deliveries.push_notice(Gap::unknown(Some(origin)));
+    }
+    // If this node has known the stream before, what it had then is over three retention times old.
+    let forgot_at = streams.forgot_at.filter(|at| (cx.now - *at) + 3 * retention_time <= age);
+    let since = forgot_at.map_or(started_at, |at| {
+        started_at.max(Tick::ZERO + (at - (Tick::ZERO + 2 * retention_time)))
+    });
+    if forgot_at.is_some() {
+        shared.deliveries.push_notice(notice);
+    }
+    let life =
+        Life { birth: Birth::new(cx.now, age), kept_until: cx.now + life.min(memory), predecessor };
+    let tag = Tag { id, origin, home, ..Tag::default() };
+    let stream = streams.insert(tag, |tag| Stream::new(tag, Mark::default(), life));
+    begin(&mut stream.scope(cx, shared), stream, introduction, since, forgot_at.is_none());
+}
+
+/// `is_counted` says that all that is missing from the start on is missed.
+fn begin(
+    scope: &mut Scope<'_>,
+    stream: &mut Stream,
+    introduction: &Introduction<'_>,
+    since: Tick,
+    is_counted: bool,
+) {
+    let &Introduction { head, start_age, .. } = introduction;
+    let (start, is_sure) =
+        (introduction.start.min(head.seq), introduction.is_start_sure || !is_counted);
+    let number =
+        if start == head.seq { Some(head.number) } else { (start == 0 && is_counted).then_some(0) };
+    let floor = if introduction.is_start_sure {
+        (start, Birth::new(scope.cx.now, start_age))
+    } else {
+        (0, Birth::UNKNOWN)
+    };
+    let repair = Repair::new(start, is_sure);
+    let reader = match repair.start() {
+        Some(first) if first < start => Reader::new(first, Some(0), Some(since)),
+        _ => Reader::new(start, number, Some(since)),
+    };
+    stream.restart(Log::new(start, floor), number.unwrap_or_default(), repair, reader);
+    stream.coverage.merge(introduction.summary);
+    stream.repair.begin(scope, &stream.log, &stream.tree);
+}

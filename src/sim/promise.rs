@@ -1,0 +1,160 @@
+//! The rules that no subscriber can check alone, since they hang on what other nodes hold: no gap
+//! while a copy is in reach, and nothing accepted is lost to one crash or to an orderly stop.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use super::audit::stamp;
+use super::network::{LISTEN_PORT, address};
+use super::world::World;
+use crate::gossip::Message;
+use crate::time::Tick;
+
+/// How long a search for a copy may take to find a path that has just opened.
+const SEARCH_TIME: Duration = Duration::from_secs(4);
+
+/// How a node's life ends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum End {
+    Crash,
+    /// It finished its drain, and would exit with success.
+    Left,
+}
+
+/// What has happened to the world that may excuse a loss.
+#[derive(Default)]
+pub struct Excuses {
+    /// Crashes, and whatever else may take a copy out of the cluster.
+    pub mishaps: Vec<Tick>,
+    /// When a link last came up.
+    pub linked_at: Tick,
+    /// When a line was last too slow for the traffic, or a node lied.
+    pub strained_at: Option<Tick>,
+}
+
+/// The nodes to which `host` has a path of open links, on which no filter is in the way.
+fn in_reach(world: &World, host: usize) -> Vec<usize> {
+    let mut reached = vec![host];
+    let mut next = 0;
+    while let Some(&from) = reached.get(next) {
+        next += 1;
+        let peers = world.hosts[from].lane.iter().flat_map(|lane| lane.peers());
+        for to in peers.filter_map(|id| world.host_of(id)) {
+            let is_open = world.network.is_open(from, to) && world.network.is_open(to, from);
+            let exports = world.hosts[to].config.import.is_empty() || world.are_members(host, to);
+            if is_open && exports && world.is_running(to) && !reached.contains(&to) {
+                reached.push(to);
+            }
+        }
+    }
+    reached
+}
+
+fn retained(world: &World, host: usize, mut visit: impl FnMut(u64, u64, &Message<'_>)) {
+    let Some(lane) = &world.hosts[host].lane else { return };
+    lane.replay(|run| {
+        for (position, message) in run.positioned() {
+            position.into_iter().for_each(|at| visit(at.stream, at.number, &message));
+        }
+    });
+}
+
+/// Fails if `host` has just reported these messages of a stream missing, and one is in its reach.
+pub fn examine_gap(
+    world: &World,
+    host: usize,
+    stream: u64,
+    numbers: Range<u64>,
+) -> Result<(), String> {
+    let config = &world.hosts[host].config;
+    let Excuses { linked_at, strained_at, .. } = world.excuses;
+    let is_full = |host: usize| {
+        let status = world.hosts[host].lane.as_ref().map(|lane| lane.status(Tick::ZERO));
+        status.is_some_and(|status| 2 * status.retention_bytes > config.retention_bytes.0)
+    };
+    // A node that lags skips ahead, and one that is short of memory cannot wait for long.
+    if strained_at.is_some_and(|at| world.now - at < config.retention_time + SEARCH_TIME)
+        || is_full(host)
+        || (world.now - linked_at < SEARCH_TIME && (0..world.hosts.len()).any(is_full))
+    {
+        return Ok(());
+    }
+    let young = (config.retention_time * 3 / 4).saturating_sub(Duration::from_secs(1));
+    let mut outcome = Ok(());
+    for holder in in_reach(world, host) {
+        retained(world, holder, |its_stream, its_number, message| {
+            if let Some((source, number)) = stamp(message)
+                && its_stream == stream
+                && numbers.contains(&its_number)
+                && world.is_meant_for(host, source)
+                && world.audit.is_owed(host, source, number)
+                && world.now - world.audit.sources[source].published_at(number) < young
+            {
+                outcome = Err(format!(
+                    "node {host} reported message {number} of source {source} missing, and node {holder} retains it"
+                ));
+            }
+        });
+    }
+    outcome
+}
+
+/// Settles what is still owed of each source now that `host` has gone, and fails if that is less
+/// than was promised.
+pub fn examine_end(world: &mut World, host: usize, end: End) -> Result<(), String> {
+    let own = std::mem::take(&mut world.hosts[host].connections);
+    for source in own.iter().map(|connection| connection.source) {
+        world.audit.sources[source].bequest = Some(world.audit.sources[source].accepted);
+    }
+    let mut outcome = Ok(());
+    for index in 0..world.audit.sources.len() {
+        let source = &world.audit.sources[index];
+        let Some(bequest) = source.bequest.filter(|count| *count > 0 && !source.is_flood) else {
+            continue;
+        };
+        let is_witness = |other: &usize| {
+            world.hosts[*other].lane.is_some()
+                && (world.hosts[*other].config.import.is_empty()
+                    || world.are_members(*other, source.host))
+        };
+        let witnesses = || (0..world.hosts.len()).filter(is_witness);
+        let progress = || witnesses().map(|other| world.audit.progress(other, index));
+        let mut known = progress().map(|(next, _)| next).max().unwrap_or(0);
+        if known >= bequest {
+            continue;
+        }
+        for other in witnesses() {
+            retained(world, other, |_, _, message| {
+                if let Some((_, number)) = stamp(message).filter(|(of, _)| *of == index) {
+                    known = known.max(number + 1);
+                }
+            });
+        }
+        // What nobody who is left was owed is lost to nobody.
+        let is_missed = |number| witnesses().any(|other| world.audit.is_owed(other, index, number));
+        let told = progress().map(|(_, named)| named).fold(known, u32::max);
+        let last = source.replicated.end.min(bequest).saturating_sub(1);
+        if source.replicated.contains(&last) && last >= told && is_missed(last) {
+            let since = source.published_at(last);
+            if world.excuses.mishaps.iter().filter(|at| **at >= since).count() < 2 {
+                outcome = Err(format!(
+                    "message {last} of source {index} was accepted, and is lost with node {host}"
+                ));
+            }
+        }
+        let expects_peers =
+            world.hosts[host].seeds.iter().any(|at| *at != address(host, LISTEN_PORT));
+        let is_own = own.iter().any(|connection| connection.source == index);
+        if end == End::Left
+            && is_own
+            && expects_peers
+            && told.max(source.replicated.end) < bequest
+            && is_missed(bequest - 1)
+            && world.excuses.mishaps.last() < Some(&source.published_at(bequest - 1))
+        {
+            outcome = Err(format!("node {host} left with source {index} not handed on"));
+        }
+        world.audit.sources[index].bequest = Some(known.min(bequest));
+    }
+    outcome
+}
