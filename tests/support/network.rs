@@ -29,7 +29,8 @@ impl Network {
         };
         ["ip", "tc", "nft"].into_iter().try_for_each(|name| program(name).map(drop))?;
         let switch = Host {
-            _switch: namespace.clone(),
+            switch: namespace.clone(),
+            port: 0,
             namespace,
             key: Arc::new(LazyLock::new(KeyFile::generate)),
             ip: Ipv4Addr::UNSPECIFIED,
@@ -48,7 +49,7 @@ impl Network {
         let number = self.hosts.fetch_add(1, Ordering::Relaxed) + 1;
         let namespace = Arc::new(Namespace::create().expect("another namespace can be made"));
         let path = namespace.path();
-        let host = Host { ip, namespace, ..self.switch.clone() };
+        let host = Host { ip, namespace, port: number, ..self.switch.clone() };
         self.switch.run(&format!(
             "ip link add port{number} up master bridge0 type veth peer name eth0 netns {path}"
         ));
@@ -78,7 +79,8 @@ pub struct Host {
     pub ip: Ipv4Addr,
     namespace: Arc<Namespace>,
     /// The bridge lasts as long as any of its hosts.
-    _switch: Arc<Namespace>,
+    switch: Arc<Namespace>,
+    port: u8,
     key: Arc<LazyLock<KeyFile>>,
 }
 
@@ -149,8 +151,18 @@ impl Host {
 
     /// Limits what the host sends to `megabits` a second, behind a queue of 20 ms.
     pub fn limit(&self, megabits: u32) {
+        self.shape("eth0", megabits);
+    }
+
+    /// The same for what it receives.
+    pub fn limit_incoming(&self, megabits: u32) {
+        let switch = Self { namespace: self.switch.clone(), ..self.clone() };
+        switch.shape(&format!("port{}", self.port), megabits);
+    }
+
+    fn shape(&self, device: &str, megabits: u32) {
         self.run(&format!(
-            "tc qdisc replace dev eth0 root tbf rate {megabits}mbit burst 64kb latency 20ms"
+            "tc qdisc replace dev {device} root tbf rate {megabits}mbit burst 64kb latency 20ms"
         ));
     }
 
