@@ -10,6 +10,7 @@ use super::identity::NodeId;
 pub(crate) struct Reader<'a>(pub &'a [u8]);
 
 impl<'a> Reader<'a> {
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -18,6 +19,7 @@ impl<'a> Reader<'a> {
         self.0.split_off(..N)?.try_into().ok()
     }
 
+    #[inline]
     pub fn u8(&mut self) -> Option<u8> {
         self.0.split_off_first().copied()
     }
@@ -31,6 +33,7 @@ impl<'a> Reader<'a> {
     }
 
     /// LEB128 of at most 56 bits, so that sums of a few such numbers cannot overflow.
+    #[inline]
     pub fn varint(&mut self) -> Option<u64> {
         let mut value = 0;
         for shift in (0..56).step_by(7) {
@@ -84,6 +87,7 @@ impl<'a> Reader<'a> {
 pub(crate) trait Put {
     fn put(&mut self, bytes: &[u8]);
 
+    #[inline]
     fn put_varint(&mut self, value: u64) {
         let mut rest = value.min((1 << 56) - 1);
         while rest >= 0x80 {

@@ -55,7 +55,7 @@ fn signal(rng: &mut ChaCha8Rng, near: u64) -> Signal<'static> {
             alias: rng.random_range(1000..1 << 24),
             start: first,
             is_start_sure: true,
-            head,
+            start_number: Some(head.number),
             ..Introduction::default()
         }),
         9 => Signal::Missing(Missing {

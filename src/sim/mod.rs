@@ -6,6 +6,7 @@
 
 mod audit;
 mod chaos;
+mod client;
 #[doc(hidden)]
 pub mod fuzz;
 mod liar;

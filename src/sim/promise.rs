@@ -59,13 +59,17 @@ fn retained(world: &World, host: usize, mut visit: impl FnMut(u64, u64, &Message
     });
 }
 
-/// Fails if `host` has just reported these messages of a stream missing, and one is in its reach.
-pub fn examine_gap(
-    world: &World,
-    host: usize,
-    stream: u64,
-    numbers: Range<u64>,
-) -> Result<(), String> {
+/// Examines the gaps that have just been reported.
+pub fn examine_gaps(world: &mut World) {
+    while let Some((host, stream, numbers)) = world.audit.unexamined.as_mut().and_then(Vec::pop) {
+        if let Err(what) = examine_gap(world, host, stream, numbers) {
+            world.audit.violate(what);
+        }
+    }
+}
+
+/// Fails if one of these messages of a stream is in the reach of `host`.
+fn examine_gap(world: &World, host: usize, stream: u64, numbers: Range<u64>) -> Result<(), String> {
     let config = &world.hosts[host].config;
     let Excuses { linked_at, strained_at, .. } = world.excuses;
     let is_full = |host: usize| {

@@ -8,13 +8,14 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::audit::Audit;
+use super::client::Client;
 use super::network::{
     Agenda, DIAL_PORT, Happening, LISTEN_PORT, Network, Port, Step, StreamStep, address, host_at,
 };
 use super::promise::{self, End, Excuses};
 use crate::gossip::{
-    ClusterKey, Config, DownReason, Event, Identity, Keys, Lane, Message, Mode, NodeId, Producer,
-    Profile, PublishError, Sockets, StreamCommand, StreamKey,
+    ClusterKey, Config, DownReason, Event, Identity, Keys, Lane, Mode, NodeId, Profile,
+    PublishError, Sockets, StreamCommand, StreamKey,
 };
 use crate::io::{Outbox, SocketId};
 use crate::time::Tick;
@@ -27,14 +28,6 @@ const EXCUSE: Duration = Duration::from_secs(8);
 const SOCKET_BUFFER: usize = 4 << 20;
 /// Gives a test a look at each datagram, with its two hosts. It is lost unless this returns true.
 pub type Tap = Box<dyn FnMut(usize, usize, &[u8]) -> bool>;
-
-/// A connection that publishes on one subject.
-pub struct Client {
-    pub source: usize,
-    producer: Producer,
-    /// A flush that has not returned: the messages that it covers, and the producer as it was then.
-    flush: Option<(u32, Producer)>,
-}
 
 pub struct Host {
     /// `None` while the node is down.
@@ -80,7 +73,6 @@ pub struct World {
     connections: Vec<Connection>,
     turns: Vec<usize>,
     outbox: Outbox,
-    payload: Vec<u8>,
 }
 
 impl World {
@@ -103,7 +95,6 @@ impl World {
             connections: Vec::new(),
             turns: Vec::new(),
             outbox: Outbox::new(2 << 20, 1024),
-            payload: Vec::new(),
         }
     }
 
@@ -254,20 +245,22 @@ impl World {
         let Some(lane) = host.lane.as_mut().filter(|_| host.backlog.is_none()) else {
             return Err(PublishError::Draining);
         };
-        let is_its = |client: &Client| self.audit.sources[client.source].subject == subject;
-        let place = host.connections.iter().position(is_its).unwrap_or_else(|| {
+        let place = host
+            .connections
+            .iter()
+            .position(|client| self.audit.sources[client.source].subject == subject);
+        let place = place.unwrap_or_else(|| {
             let is_flood = host.config.broadcast == Mode::Flood;
-            let source = self.audit.add_source(index, host.identity.id(), subject, is_flood);
-            host.connections.push(Client { source, producer: Producer::default(), flush: None });
+            host.connections.push(Client::new(self.audit.add_source(
+                index,
+                host.identity.id(),
+                subject,
+                is_flood,
+            )));
             host.connections.len() - 1
         });
-        let Client { source, producer, .. } = &mut host.connections[place];
-        self.audit.write_payload(*source, len, &mut self.payload);
         let outcome =
-            lane.publish(self.now + host.clock, producer, &Message::new(subject, &self.payload));
-        if outcome.is_ok() {
-            self.audit.note_published(self.now, *source);
-        }
+            host.connections[place].publish(&mut self.audit, lane, (self.now, host.clock), len);
         self.give_turn(index);
         outcome
     }
@@ -415,37 +408,10 @@ impl World {
             {
                 self.take_turn(index, &mut lane);
                 self.hosts[index].lane = Some(lane);
-                self.examine_gaps();
+                promise::examine_gaps(self);
             }
         }
         self.turns = turns;
-    }
-
-    fn examine_gaps(&mut self) {
-        while let Some((host, stream, numbers)) = self.audit.unexamined.as_mut().and_then(Vec::pop)
-        {
-            if let Err(what) = promise::examine_gap(self, host, stream, numbers) {
-                self.audit.violate(what);
-            }
-        }
-    }
-
-    /// Each connection flushes again as soon as its last flush has returned.
-    fn flush(&mut self, index: usize, lane: &mut Lane) {
-        for client in &mut self.hosts[index].connections {
-            let source = &mut self.audit.sources[client.source];
-            while source.accepted < source.published {
-                let (count, producer) =
-                    *client.flush.get_or_insert((source.published, client.producer));
-                if !lane.is_accepted(&producer) {
-                    break;
-                }
-                if lane.active_view().next().is_some() {
-                    source.replicated = source.accepted..count;
-                }
-                (source.accepted, client.flush) = (count, None);
-            }
-        }
     }
 
     fn take_turn(&mut self, index: usize, lane: &mut Lane) {
@@ -458,7 +424,8 @@ impl World {
             is_reading && (self.audit.take(index, delivery), true).1
         });
         if self.audit.unexamined.is_some() {
-            self.flush(index, lane);
+            let clients = self.hosts[index].connections.iter_mut();
+            clients.for_each(|client| client.flush(&mut self.audit, lane));
         }
         lane.poll_transmit(now, &mut self.outbox);
         self.send_datagrams(index);

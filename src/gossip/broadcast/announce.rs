@@ -53,9 +53,11 @@ pub fn announce(cx: &mut Context, shared: &mut Shared, streams: &mut Streams) {
         let Some(stream) = streams.get_mut(slot) else { continue };
         let scope = &mut stream.scope(cx, shared);
         for peer in scope.shared.peers.indices() {
-            if stream.children.contains(peer) {
+            // A child whose cursor is beyond the end is sent nothing, so it must hear like anybody else.
+            let end = stream.log.end();
+            if stream.children.cursor(peer, end).is_some_and(|cursor| cursor <= end) {
                 tell_left_out(scope, stream, peer);
-            } else if stream.tree.is_worth_telling(peer, stream.log.end()) {
+            } else if stream.tree.is_worth_telling(peer, end) {
                 tell_head(scope, stream, peer);
             }
         }

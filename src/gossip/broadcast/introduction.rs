@@ -27,16 +27,25 @@ pub fn compose<'a>(scope: &Scope<'_>, stream: &'a Stream, uptime: Duration) -> I
     let age_before = |seq| stream.birth_before(retention, seq).age(now);
     let sure = [log.end(), newer, floor].into_iter().filter(|seq| age_before(*seq) > uptime).max();
     let sure = sure.or((age <= uptime).then_some(0));
-    let start = sure.unwrap_or(oldest);
+    // The summary of subjects must cover all that the peer will never see.
+    let start = sure.unwrap_or(oldest).min(stream.repair.frontier());
+    let start_number = log
+        .held(start, retention)
+        .map(|held| held.frame.header)
+        .filter(|header| header.seq == start)
+        .map(|header| header.number)
+        .or(Some(stream.end())
+            .filter(|end| end.seq == start && end.number > 0)
+            .map(|end| end.number))
+        .or((start == 0).then_some(0));
     Introduction {
         alias: stream.tag.slot,
         origin: stream.tag.origin,
         home: stream.tag.home,
         age,
         life: stream.forget_at(scope.cx) - now,
-        head: stream.end(),
-        // The summary of subjects must cover all that the peer will never see.
-        start: start.min(stream.repair.frontier()),
+        start,
+        start_number,
         is_start_sure: sure.is_some(),
         start_age: age_before(start),
         summary: stream.summary(),
@@ -92,14 +101,14 @@ fn take_up(
     id: u64,
     introduction: &Introduction<'_>,
 ) {
-    let &Introduction { origin, home, age, life, summary, head, predecessor, .. } = introduction;
+    let &Introduction { origin, home, age, life, summary, start, predecessor, .. } = introduction;
     let (memory, retention_time) = (cx.config.forget_after(), cx.config.retention_time);
     // A stream that is about to be forgotten must not pass back and forth for ever.
     if life <= retention_time.max(memory / 10) {
         return;
     }
     let subjects =
-        if summary.covers >= head.seq { Subjects::of(summary.patterns) } else { Subjects::all() };
+        if summary.covers >= start { Subjects::of(summary.patterns) } else { Subjects::all() };
     let notice = Gap { subjects, ..Gap::unknown(Some(origin)) };
     if !streams.has_room(cx.config.max_streams) {
         cx.counters.broadcast_drops.table_full += 1;
@@ -135,11 +144,9 @@ fn begin(
     since: Tick,
     is_counted: bool,
 ) {
-    let &Introduction { head, start_age, .. } = introduction;
-    let (start, is_sure) =
-        (introduction.start.min(head.seq), introduction.is_start_sure || !is_counted);
-    let number =
-        if start == head.seq { Some(head.number) } else { (start == 0 && is_counted).then_some(0) };
+    let &Introduction { start, start_number, start_age, .. } = introduction;
+    let is_sure = introduction.is_start_sure || !is_counted;
+    let number = start_number.filter(|_| is_counted);
     let floor = if introduction.is_start_sure {
         (start, Birth::new(scope.cx.now, start_age))
     } else {
@@ -150,7 +157,7 @@ fn begin(
         Some(first) if first < start => Reader::new(first, Some(0), Some(since)),
         _ => Reader::new(start, number, Some(since)),
     };
-    stream.restart(Log::new(start, floor), number.unwrap_or_default(), repair, reader);
+    stream.restart(Log::new(start, floor), start_number.unwrap_or_default(), repair, reader);
     stream.coverage.merge(introduction.summary);
     stream.repair.begin(scope, &stream.log, &stream.tree);
 }

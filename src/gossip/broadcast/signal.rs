@@ -50,9 +50,10 @@ pub struct Introduction<'a> {
     /// The time since the stream began, and until the sender forgets it.
     pub age: Duration,
     pub life: Duration,
-    pub head: Mark,
-    /// The first frame that may have been published since the receiver started.
+    /// The first frame that may have been published since the receiver started, and its message
+    /// number if the sender knows it.
     pub start: u64,
+    pub start_number: Option<u64>,
     /// If not, earlier frames may have been too, and the sender cannot tell.
     pub is_start_sure: bool,
     /// How old the frames before it are at least.
@@ -180,7 +181,7 @@ impl<'a> Introduction<'a> {
     fn write(&self, out: &mut Fields) {
         out.put(&self.origin.0);
         out.put(&self.home.to_le_bytes());
-        put_numbers(out, [self.alias.into(), self.head.seq, self.head.number, self.start]);
+        put_numbers(out, [self.alias.into(), self.start, self.start_number.map_or(0, |it| it + 1)]);
         out.put(&[self.is_start_sure.into()]);
         out.put_millis(self.start_age);
         out.put_millis(self.age);
@@ -200,8 +201,8 @@ impl<'a> Introduction<'a> {
             origin: reader.node_id()?,
             home: reader.u32()?,
             alias: reader.varint()?.try_into().ok()?,
-            head: mark(reader)?,
             start: reader.varint()?,
+            start_number: reader.varint()?.checked_sub(1),
             is_start_sure: reader.u8()? != 0,
             start_age: reader.millis()?,
             age: reader.millis()?,

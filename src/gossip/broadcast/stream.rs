@@ -67,7 +67,7 @@ impl Coverage {
 #[repr(C, align(64))]
 pub struct Stream {
     pub log: Log,
-    /// The number of the first message after the log's end.
+    /// The number of the first message after the log's end. It is zero while that is not known.
     next_number: u64,
     last_frame_at: Option<Tick>,
     /// Whether it is in the announcer's queue.

@@ -1,0 +1,114 @@
+//! Passes each signal to the part that it concerns.
+
+use super::peers::PeerIndex;
+use super::signal::{Missing, Signal};
+use super::streams::Slot;
+use super::writer::Store;
+use super::{Broadcast, introduction, serve};
+use crate::gossip::context::Context;
+use crate::gossip::link::LinkId;
+use crate::gossip::wire;
+
+impl Broadcast {
+    pub fn handle_signals(&mut self, cx: &mut Context, link: LinkId, body: &[u8]) {
+        let (from, mut reader) = (self.shared.peers.of_link(link), wire::Reader(body));
+        while let Some(peer) = self.shared.peers.get_mut(from).filter(|_| !reader.is_empty()) {
+            match Signal::read(&mut reader) {
+                Some((_, Some(Signal::Uptime(uptime)))) => {
+                    peer.set_uptime(uptime);
+                    self.shared.peers.wake(from);
+                }
+                Some((_, Some(Signal::Intake(rate)))) => peer.intake = rate,
+                Some((id, Some(Signal::Introduce(introduction)))) => {
+                    let state = (&mut self.shared, &mut self.streams);
+                    introduction::handle(cx, state, self.started_at, (from, id), &introduction);
+                }
+                Some((id, Some(signal))) => match self.streams.find(id) {
+                    Some(slot) => self.handle_signal(cx, from, slot, signal),
+                    None => self.handle_stray_signal(cx, from, id, signal),
+                },
+                Some((_, None)) => cx.counters.link_drops.unknown_frame += 1,
+                None => return cx.counters.broadcast_drops.malformed += 1,
+            }
+        }
+    }
+
+    fn handle_signal(&mut self, cx: &mut Context, from: PeerIndex, slot: Slot, signal: Signal<'_>) {
+        let stream = &mut self.streams[slot];
+        let (tag, held) = (stream.tag, stream.log.end());
+        let scope = &mut stream.scope(cx, &mut self.shared);
+        let (is_member, edge) = (scope.shared.peers.is_member(from), stream.tree.edge(from));
+        let is_served = (edge.is_introduced || edge.has_news) && scope.may_export(from);
+        match signal {
+            Signal::Slow(hint) if is_member => stream.pass_hint(scope, hint),
+            Signal::Slow(_) => {}
+            _ if tag.is_flood => scope.cx.counters.broadcast_drops.malformed += 1,
+            Signal::Ask => {
+                stream.tree.edge_mut(from).is_introduced = false;
+                stream.tree.tell(scope, from);
+            }
+            Signal::Head { end, .. } if tag.is_own => {
+                if is_member && end > held {
+                    self.publisher.disown(
+                        &Store { cx, shared: &mut self.shared, streams: &mut self.streams },
+                        tag.id,
+                    );
+                }
+                return;
+            }
+            Signal::Head { .. } if edge.alias.is_none() => scope.signal(from, Signal::Ask),
+            Signal::Head { end, route } => stream.tree.handle_head(
+                scope,
+                held,
+                from,
+                (end, route),
+                stream.children.contains(from),
+            ),
+            Signal::Prune => {
+                // Its new parent may never get what was still to be sent from here.
+                stream.children.remove(from);
+                stream.tree.tell(scope, from);
+            }
+            Signal::Graft { from: seq, falling_for } if is_served => {
+                serve::handle_graft(scope, stream, from, seq, falling_for)
+            }
+            Signal::Want { seqs, limit, lease } if is_served => {
+                serve::handle_want(scope, stream, from, seqs, (limit, lease))
+            }
+            Signal::Graft { .. } | Signal::Want { .. } => stream.tree.tell(scope, from),
+            Signal::Missing(missing) if !tag.is_own => stream.handle_missing(scope, from, &missing),
+            Signal::Confirm { seqs, insists } => {
+                self.custody.handle_confirm(scope, stream, from, seqs, insists)
+            }
+            Signal::Held { seqs, is_leaving } => {
+                self.publisher.acceptance.handle_held(scope, stream, from, &seqs, is_leaving);
+                self.custody.handle_held(tag.id, from, &seqs, is_leaving);
+            }
+            Signal::Missing(_) | Signal::Introduce(_) | Signal::Uptime(_) | Signal::Intake(_) => {}
+        }
+        stream.settle(scope);
+    }
+
+    /// Takes a signal about a stream that this node does not know.
+    fn handle_stray_signal(
+        &mut self,
+        cx: &mut Context,
+        from: PeerIndex,
+        id: u64,
+        signal: Signal<'_>,
+    ) {
+        let Some(peer) = self.shared.peers.get_mut(from) else { return };
+        let answer = match signal {
+            // An introduction comes with a head. Asking again for one that was just turned down would never end.
+            Signal::Head { .. }
+                if peer.last_introduced.take() != Some(id)
+                    && self.streams.has_room(cx.config.max_streams) =>
+            {
+                Signal::Ask
+            }
+            Signal::Want { seqs, .. } => Signal::Missing(Missing { seqs, ..Missing::default() }),
+            _ => return,
+        };
+        self.shared.peers.signal(cx, from, id, &answer);
+    }
+}
