@@ -179,6 +179,7 @@ impl Status {
         match (self.draining, self.ready) {
             (true, _) => "draining".to_owned(),
             (_, true) => "ready".to_owned(),
+            _ if self.gauges.get("dlt_stalled") == Some(&1.0) => "ledger stalled".to_owned(),
             _ => format!("alone on {alone} of {} lanes", self.lanes.len()),
         }
     }

@@ -65,11 +65,28 @@ pub trait Chain: Send {
         now: u32,
     ) -> Result<(), ChainError>;
 
+    /// Whether `signer` may sign for the validator that the block names, if the chain can tell. An
+    /// [unproven](ChainError::Unproven) block is offered to the upstreams ahead of others if so,
+    /// never if not, and within a ration otherwise.
+    fn authorizes(&self, _block: &Block<'_>, _signer: &PublicKey) -> Option<bool> {
+        None
+    }
+
     /// What a block adds to the weight of its branch.
     fn weigh(&self, block: &Block<'_>) -> u64;
 
     /// Makes a validated child of the head the new head. An empty chain is given any block.
     fn append(&mut self, block: &Block<'_>) -> Result<(), ChainError>;
+
+    /// How many blocks from before its span the chain would take through [`Chain::prepend`].
+    fn room_for_history(&self) -> u32 {
+        0
+    }
+
+    /// Adds consecutive blocks, oldest first, of which the last is the parent of the earliest held.
+    fn prepend(&mut self, _blocks: &[Block<'_>]) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     /// Undoes the blocks after number `keep`.
     fn rewind(&mut self, keep: u32) -> io::Result<()>;

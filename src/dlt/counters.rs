@@ -11,6 +11,10 @@ counters! {
         blocks_applied,
         /// Blocks kept on a side branch.
         side_blocks,
+        /// Older blocks fetched from the other relays.
+        blocks_backfilled,
+        /// Other peers' blocks passed to upstreams, for them to judge.
+        blocks_offered,
         /// New blocks pushed to peers.
         blocks_pushed,
         /// Blocks sent in answer to requests.
@@ -69,6 +73,8 @@ counters! {
         invalid_block,
         /// A block from a peer whose word is not enough.
         unproven_block,
+        /// A block that was not offered to an upstream, because too many by unknown signers were.
+        offer_limit,
         /// A block whose parent is not held.
         unlinked_block,
         /// A block that came while the relay was paused or could not write.
@@ -92,7 +98,7 @@ counters! {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Totals {
     pub work: Work,
     pub drops: Drops,

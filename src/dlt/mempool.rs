@@ -71,13 +71,7 @@ impl Mempool {
 
     /// Notes a block's transactions for the next sweep.
     pub fn note_included(&mut self, block: &Block<'_>) {
-        if self.len > 0 {
-            self.included.extend(block.transactions().map(|it| self.hasher.hash_one(it.unsigned)));
-        }
-    }
-
-    pub fn has_included(&self) -> bool {
-        !self.included.is_empty()
+        self.included.extend(block.transactions().map(|it| self.hasher.hash_one(it.unsigned)));
     }
 
     /// Removes what blocks have included, and whatever `keep` does not want.

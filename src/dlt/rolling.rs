@@ -16,16 +16,17 @@ const MAX_LEARNED_KEYS: usize = 1024;
 const MAX_NAME_LEN: usize = 32;
 /// How far a validator's clock may be ahead of ours, in seconds.
 const CLOCK_SLACK: u32 = 1;
-/// Anyone can make a twin of a block, with another id, by lowering this byte of its signature by 4.
-const LOWEST_SIGNERS_BYTE: u8 = 31;
+/// From how many of the newest blocks in the log the validators' keys are learned again.
+const RECENT_BLOCKS: u32 = 1024;
 
 /// A chain without state, kept in a rolling block log. It cannot know who the validators are, so
 /// it takes the word of the configured upstream nodes and of the other relays of its cluster.
 pub struct RollingChain {
     log: BlockLog,
     pinned: Vec<Validator>,
-    /// Who signed for each name in the blocks of upstreams. `None` unless the fast path is on.
-    learned: Option<HashMap<Vec<u8>, PublicKey, ahash::RandomState>>,
+    /// Who last signed for each name in the blocks of upstreams.
+    learned: HashMap<Vec<u8>, PublicKey, ahash::RandomState>,
+    has_fast_path: bool,
 }
 
 impl RollingChain {
@@ -36,8 +37,43 @@ impl RollingChain {
             Some(data_dir) => BlockLog::open(&data_dir.join("blocks"), capacity)?,
             None => BlockLog::in_memory(capacity),
         };
-        let learned = config.dlt_fast_path.then(HashMap::default);
-        Ok(Self { log, pinned: config.dlt_validator.clone(), learned })
+        let (pinned, has_fast_path) = (config.dlt_validator.clone(), config.dlt_fast_path);
+        let mut chain = Self { log, pinned, learned: HashMap::default(), has_fast_path };
+        chain.learn_from_log(u32::MAX);
+        Ok(chain)
+    }
+
+    /// Learns the keys of validators not yet known, from the recent blocks up to number `newest`.
+    fn learn_from_log(&mut self, newest: u32) {
+        let Some((earliest, head)) = self.log.span().map(RangeInclusive::into_inner) else {
+            return;
+        };
+        let mut bytes = Vec::new();
+        for number in (earliest.max(head.saturating_sub(RECENT_BLOCKS))..=newest.min(head)).rev() {
+            bytes.clear();
+            if self.log.read(number..=number, 0, &mut bytes).is_ok()
+                && let Ok(block) = Block::opaque(&bytes)
+                && !self.learned.contains_key(block.validator)
+                && let Some(signer) = block.signer()
+            {
+                self.learn(block.validator, signer);
+            }
+        }
+    }
+
+    fn learn(&mut self, name: &[u8], signer: PublicKey) {
+        if self.learned.len() == MAX_LEARNED_KEYS {
+            self.learned.clear();
+        }
+        if name.len() <= MAX_NAME_LEN {
+            self.learned.entry_ref(name).insert(signer);
+        }
+    }
+
+    /// Whether `signer` is a key that is pinned for the block's validator, if any is.
+    fn is_pinned(&self, block: &Block<'_>, signer: &PublicKey) -> Option<bool> {
+        let pins = self.pinned.iter().filter(|pin| pin.name.as_bytes() == block.validator);
+        pins.map(|pin| pin.key == *signer).reduce(|either, this| either || this)
     }
 }
 
@@ -70,30 +106,28 @@ impl Chain for RollingChain {
         origin: Origin,
         now: u32,
     ) -> Result<(), ChainError> {
-        let pins = self.pinned.iter().filter(|pin| pin.name.as_bytes() == block.validator);
-        let is_pinned = pins.map(|pin| pin.key == *signer).reduce(|either, this| either || this);
-        if is_pinned == Some(false) {
+        if self.is_pinned(block, signer) == Some(false) {
             // The validator may have changed its key, which is no fault of the sender's.
             return Err(ChainError::Unproven("its signer is not the key that dlt_validator names"));
         }
         if self.follows(origin) {
-            if let Some(learned) = &mut self.learned
-                && block.validator.len() <= MAX_NAME_LEN
-            {
-                if learned.len() == MAX_LEARNED_KEYS {
-                    learned.clear();
-                }
-                learned.insert(block.validator.to_vec(), *signer);
-            }
+            self.learn(block.validator, *signer);
             return Ok(());
         }
-        let is_vouched_for = self.learned.as_ref().is_some_and(|learned| {
-            (is_pinned.is_some() || learned.get(block.validator) == Some(signer))
-                && block.timestamp <= now.saturating_add(CLOCK_SLACK)
-                && block.signature[0] >= LOWEST_SIGNERS_BYTE
-                && signer.to_string() != GENESIS_KEY
-        });
-        is_vouched_for.then_some(()).ok_or(ChainError::Unproven("no upstream has sent it"))
+        let takes_fast_path = self.has_fast_path
+            && self.authorizes(block, signer) == Some(true)
+            && block.timestamp <= now.saturating_add(CLOCK_SLACK)
+            && !block.is_malleated();
+        takes_fast_path.then_some(()).ok_or(ChainError::Unproven("no upstream has sent it"))
+    }
+
+    /// A key other than the one learned may be the validator's new one.
+    fn authorizes(&self, block: &Block<'_>, signer: &PublicKey) -> Option<bool> {
+        match self.is_pinned(block, signer) {
+            Some(false) => Some(false),
+            None if self.learned.get(block.validator) != Some(signer) => None,
+            _ => (signer.to_string() != GENESIS_KEY).then_some(true),
+        }
     }
 
     /// Vote weights are state. But each validator fills only its own slots, so of two branches of
@@ -104,6 +138,16 @@ impl Chain for RollingChain {
 
     fn append(&mut self, block: &Block<'_>) -> Result<(), ChainError> {
         Ok(self.log.append(block)?)
+    }
+
+    fn room_for_history(&self) -> u32 {
+        self.log.room_for_history()
+    }
+
+    fn prepend(&mut self, blocks: &[Block<'_>]) -> io::Result<()> {
+        self.log.prepend(blocks)?;
+        self.learn_from_log(blocks.last().map_or(0, Block::number));
+        Ok(())
     }
 
     fn rewind(&mut self, keep: u32) -> io::Result<()> {

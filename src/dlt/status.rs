@@ -1,6 +1,7 @@
 //! A look at a running ledger relay.
 
 use std::fmt;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -52,6 +53,9 @@ pub enum PeerState {
 pub struct Status {
     /// Whether it is catching up.
     pub mode: Mode,
+    /// Whether its head has stopped although a peer is ahead, or although it has lost its upstreams.
+    #[serde(default)]
+    pub stalled: bool,
     /// Whether the program that embeds it has paused it.
     pub paused: bool,
     /// Whether its upstreams agree.
@@ -62,6 +66,9 @@ pub struct Status {
     pub head_id: String,
     /// That block's timestamp, in Unix seconds.
     pub head_time: u32,
+    /// How many blocks the furthest of the peers that it follows is ahead.
+    #[serde(default)]
+    pub behind: u32,
     /// The last block that it will never undo.
     pub lib: u32,
     /// The oldest block that it serves, or 0.
@@ -98,6 +105,9 @@ pub struct PeerStatus {
 }
 
 impl Status {
+    /// How long the head must stand for the relay to count as stalled: over three slots.
+    pub(crate) const STALL_AFTER: Duration = Duration::from_secs(10);
+
     /// False while a heavier branch than the relay's own awaits confirmation.
     pub fn is_on_majority_fork(&self) -> bool {
         self.fork != ForkState::Minority
@@ -112,11 +122,15 @@ fn upper(word: impl fmt::Debug) -> String {
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { head, lib, earliest, mempool_transactions: mempool, .. } = self;
-        let (mode, fork) = (upper(self.mode), upper(self.fork));
+        let mode = if self.stalled { "STALLED".to_owned() } else { upper(self.mode) };
+        let fork = upper(self.fork);
         write!(
             f,
             "{mode} head=#{head} lib=#{lib} fork={fork} dlt=[{earliest}..{head}] mempool={mempool}"
         )?;
+        if self.behind > 0 {
+            write!(f, " behind={}", self.behind)?;
+        }
         if self.paused {
             write!(f, " paused")?;
         }

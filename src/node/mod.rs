@@ -83,6 +83,7 @@ pub struct Node {
     lookup: Lookup,
     recent_keys: Arc<dedup::Table>,
     api: api::Api,
+    ledger: Option<Ledger>,
     is_draining: AtomicBool,
     state: Mutex<State>,
 }
@@ -154,9 +155,13 @@ impl Node {
         self.recent_keys.gather_huge_pages();
     }
 
-    /// Whether every lane has a neighbour, or needs none, and the node is not shutting down.
+    /// Whether every lane has a neighbour, or needs none, the node is not shutting down, and its
+    /// ledger relay, if it has one, has not stalled.
     pub fn is_ready(&self) -> bool {
-        self.shards.are_ready() && !self.is_draining.load(Ordering::Relaxed) && self.is_running()
+        self.shards.are_ready()
+            && !self.is_draining.load(Ordering::Relaxed)
+            && self.is_running()
+            && !self.ledger.as_ref().is_some_and(Ledger::is_stalled)
     }
 
     /// Asks each shard for its state, and waits for at most `timeout`.

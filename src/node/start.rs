@@ -100,6 +100,7 @@ impl Builder {
         })?;
         // A shard answers after its first turn, so a node without seeds is ready from here on.
         shards.report(Duration::MAX)?;
+        let ledger = faces.ledger.as_ref().map(|thread| thread.handle.clone());
         let state = State { config, keys, bans: Vec::new(), faces: Some(faces), directory_lock };
         Ok(Node {
             id,
@@ -108,6 +109,7 @@ impl Builder {
             shards,
             lookup,
             recent_keys,
+            ledger,
             is_draining: AtomicBool::new(false),
             state: Mutex::new(state),
         })

@@ -122,3 +122,24 @@ fn format_one_stays_as_it_is_and_a_later_format_is_left_untouched() {
     );
     assert_eq!(fs::read(&path).unwrap(), index(2));
 }
+
+#[test]
+fn older_blocks_go_before_the_earliest_if_they_link_and_fit_and_a_torn_run_of_them_is_dropped() {
+    let (dir, blocks) = (tempfile::tempdir().unwrap(), extend(&mut forge(), 30));
+    let parsed: Vec<_> = blocks.iter().map(|bytes| Block::parse(bytes).unwrap()).collect();
+    let mut log = filled(dir.path(), 25, &blocks[20..]);
+    assert_eq!(log.room_for_history(), 15);
+    for unfit in [&parsed[10..19], &parsed[4..20], &[parsed[17], parsed[19]]] {
+        assert!(log.prepend(unfit).is_err());
+    }
+    log.prepend(&parsed[12..20]).unwrap();
+    log.prepend(&parsed[5..12]).unwrap();
+    assert_eq!((contents(&mut log), log.room_for_history()), (blocks[5..].concat(), 0));
+    drop(log);
+    assert_eq!(contents(&mut filled(dir.path(), 25, &[])), blocks[5..].concat());
+
+    fs::write(file(dir.path(), 6, "blocks"), blocks[5..9].concat()).unwrap();
+    let mut log = filled(dir.path(), 25, &[]);
+    assert_eq!(contents(&mut log), blocks[12..].concat());
+    log.prepend(&parsed[5..12]).unwrap();
+}

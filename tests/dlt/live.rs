@@ -24,7 +24,7 @@ impl Live {
     pub fn dial(node: Strict, address: SocketAddr) -> Self {
         let (node, stream) = (Arc::new(Mutex::new(node)), TcpStream::connect(address).unwrap());
         let weak = Arc::downgrade(&node);
-        std::thread::spawn(move || converse(&weak, stream));
+        std::thread::spawn(move || converse(&weak, stream, false));
         let live = Self(node);
         wait_until("a handshake", || !live.node().heard(5101).is_empty());
         live
@@ -39,12 +39,19 @@ impl Live {
         std::thread::spawn(move || {
             while weak.strong_count() > 0 {
                 match listener.accept() {
-                    Ok((stream, _)) => converse(&weak, stream),
+                    Ok((stream, _)) => converse(&weak, stream, false),
                     Err(_) => std::thread::sleep(PAUSE),
                 }
             }
         });
         (Self(node), address)
+    }
+
+    /// Has an upstream dial the relay too.
+    pub fn dial_back(&self, address: SocketAddr) {
+        let (weak, stream) = (Arc::downgrade(&self.0), TcpStream::connect(address).unwrap());
+        std::thread::spawn(move || converse(&weak, stream, true));
+        wait_until("a handshake", || self.node().dialled.as_ref().is_some_and(|it| it.is_active));
     }
 
     pub fn node(&self) -> MutexGuard<'_, Strict> {
@@ -57,18 +64,19 @@ impl Live {
     }
 }
 
-pub fn converse(node: &Weak<Mutex<Strict>>, mut stream: TcpStream) {
+fn converse(node: &Weak<Mutex<Strict>>, mut stream: TcpStream, is_dialled_back: bool) {
+    let on_link = |node: &Mutex<Strict>, act: &mut dyn FnMut(&mut Strict)| {
+        let mut node = node.lock().unwrap();
+        node.unix = unix_time();
+        if is_dialled_back { node.on_dialled(act) } else { act(&mut node) }
+    };
     stream.set_read_timeout(Some(PAUSE)).unwrap();
-    node.upgrade().inspect(|node| node.lock().unwrap().connect());
-    let mut buffer = vec![0; 1 << 16];
+    node.upgrade().inspect(|node| on_link(node, &mut Strict::connect));
+    let (mut buffer, mut output) = (vec![0; 1 << 16], Vec::new());
     while let Some(node) = node.upgrade() {
-        let output = std::mem::take(&mut node.lock().unwrap().link.output);
+        on_link(&node, &mut |node| output = std::mem::take(&mut node.link.output));
         match stream.write_all(&output).and_then(|()| stream.read(&mut buffer)) {
-            Ok(read @ 1..) => {
-                let mut node = node.lock().unwrap();
-                node.unix = unix_time();
-                node.receive(&buffer[..read]);
-            }
+            Ok(read @ 1..) => on_link(&node, &mut |node| node.receive(&buffer[..read])),
             Err(error)
                 if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
             _ => return,

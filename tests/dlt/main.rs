@@ -4,15 +4,20 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod backbone;
 mod block_log;
 mod connections;
 mod forks;
 mod live;
 mod parsers;
 mod processes;
+mod recordings;
+mod recovery;
+mod restarts;
 mod situations;
 mod strict;
 mod syncing;
 mod transactions;
+mod validators;
 mod vectors;
 mod world;

@@ -98,6 +98,33 @@ fn five_relays_sync_survive_a_kill_fill_a_gap_and_share_each_block_once() {
 }
 
 #[test]
+fn a_relay_with_only_the_backbone_serves_the_history_and_passes_on_a_validators_blocks() {
+    let (mut forge, dir) = (forge(), tempfile::tempdir().unwrap());
+    let blocks = extend(&mut forge, 20_000);
+    let mut upstream = Strict::holding(&blocks).started_from_snapshot();
+    upstream.validators = Some(vec![forge.key()]);
+    let (upstream, address) = Live::listen(upstream);
+    let near = Node::start(&[ANY_PORT, &format!("--dlt-seed={address}")]);
+    wait_forward(&near, forge.head);
+    let far = near.join(&[ANY_PORT, &format!("--data-dir={}", dir.path().display())]);
+    wait_until("the log to be filled", || ledger(&far).earliest == 1);
+
+    let validator = Live::dial(Strict::holding(&blocks[..1]), far.address("dlt"));
+    validator.wait_head(forge.head);
+    for _ in 0..3 {
+        validator.node().produce(&forge.block(&[]));
+    }
+    upstream.wait_head(forge.head);
+    wait_forward(&far, forge.head);
+    assert!([upstream, validator].iter().all(|peer| peer.node().offences.is_empty()));
+    drop(far);
+    assert_eq!(
+        BlockLog::open(&dir.path().join("blocks"), 100_000).unwrap().span(),
+        Some(1..=20_003)
+    );
+}
+
+#[test]
 fn a_client_cannot_put_a_block_on_the_backbone() {
     let node = Node::start(&[ANY_PORT]);
     let mut client = node.client();

@@ -7,6 +7,9 @@ use bruit::dlt::wire::*;
 
 /// How far its last irreversible block trails its head.
 const LIB_DEPTH: u32 = 100;
+/// The same, on a network of 21 validators that all take part.
+const USUAL_LIB_DEPTH: u32 = 15;
+const MAX_STRIKES: u32 = 10;
 
 #[derive(Clone)]
 struct Stored {
@@ -33,6 +36,7 @@ pub struct Link {
     pub their_status: u8,
     their_id: PublicKey,
     claim: u32,
+    strikes: u32,
     idle_ranges: u32,
     is_asking: bool,
     input: Vec<u8>,
@@ -43,6 +47,15 @@ pub struct Link {
 pub struct Strict {
     main: Vec<Stored>,
     aside: HashMap<BlockId, Stored>,
+    /// The block that came first at each height.
+    first_seen: HashMap<u32, BlockId>,
+    /// Blocks that were pushed to it during a snapshot, while one is being taken.
+    queued: Option<Vec<Vec<u8>>>,
+    is_from_snapshot: bool,
+    /// Its last irreversible block stays at this number, as when validators are missing.
+    pub held_lib: Option<u32>,
+    /// The keys that may sign a block, unless any may.
+    pub validators: Option<Vec<PublicKey>>,
     pub node_id: PublicKey,
     pub unix: u32,
     pub is_syncing: bool,
@@ -73,6 +86,26 @@ impl Strict {
 
     pub fn deaf(self) -> Self {
         Self { is_deaf: true, ..self }
+    }
+
+    /// As the shipped config has it: ranges end at its last irreversible block, and above that it
+    /// answers with whichever block came first, even one of a branch that lost.
+    pub fn started_from_snapshot(self) -> Self {
+        Self { is_from_snapshot: true, ..self }
+    }
+
+    /// Until [`Self::end_snapshot`] it drops requests without a word.
+    pub fn begin_snapshot(&mut self) {
+        self.queued = Some(Vec::new());
+    }
+
+    /// Applies what came meanwhile, but passes none of it on. If nothing came, it says hello.
+    pub fn end_snapshot(&mut self) {
+        let queued = self.queued.take().expect("a snapshot has begun");
+        if queued.is_empty() {
+            self.say_hello();
+        }
+        queued.iter().for_each(|bytes| _ = self.learn(bytes));
     }
 
     pub fn head(&self) -> BlockId {
@@ -112,7 +145,9 @@ impl Strict {
 
     /// Takes a block from elsewhere, and pushes it if it becomes the head.
     pub fn produce(&mut self, bytes: &[u8]) {
-        if self.learn(bytes) {
+        if let Some(queued) = &mut self.queued {
+            queued.push(bytes.to_vec());
+        } else if self.learn(bytes) {
             self.broadcast(|node| node.push(bytes));
         }
     }
@@ -151,7 +186,7 @@ impl Strict {
     pub fn status(&self) -> Status {
         let (head, lib) = (self.head(), self.at(self.lib()).map(|it| it.id).unwrap_or_default());
         let earliest = if self.hides_earliest { 0 } else { self.earliest() };
-        let span = Span { earliest, latest: head.number() };
+        let span = Span { earliest, latest: self.latest() };
         let position =
             Position { head, head_number: head.number(), lib, lib_number: lib.number(), span };
         Status {
@@ -170,7 +205,13 @@ impl Strict {
                 self.heard.push((frame.kind, frame.payload.to_vec()));
             }
             match Message::parse(frame) {
-                Ok(message) => self.handle(message),
+                Ok(message) => {
+                    let strikes = self.link.strikes;
+                    self.handle(message);
+                    if self.link.strikes == strikes && frame.kind != 5113 {
+                        self.link.strikes = 0;
+                    }
+                }
                 Err(WireError::UnknownTag) if self.is_deaf => {}
                 Err(error) => self.offences.push(format!("closed for {}: {error}", frame.kind)),
             }
@@ -209,6 +250,8 @@ impl Strict {
                 self.link.exchange |= has_caught_up && self.knows(status.position.head);
                 self.note(status.position, status.node_status);
             }
+            Message::Block(block, _) if self.queued.is_some() => self.produce(block.bytes),
+            _ if self.queued.is_some() => {}
             Message::Block(block, _) => {
                 self.pushed.push(block.id());
                 self.link.claim = self.link.claim.max(block.number());
@@ -235,11 +278,24 @@ impl Strict {
             Message::Range(blocks, tail) => self.on_range(&blocks.list, tail),
             Message::GetRange(request) => self.serve_range(request),
             Message::GapRequest(numbers) => {
-                let held = numbers.iter().filter_map(|number| self.at(u32::from_le_bytes(*number)));
+                // It does not cut the answer to the size of a frame.
+                let held = numbers.iter().filter_map(|it| self.by_number(u32::from_le_bytes(*it)));
                 let list = held.map(|held| Block::parse(&held.bytes).unwrap()).collect();
                 let mut frame = Vec::new();
                 Message::GapReply(Blocks { list, is_cut_short: false }).write(&mut frame);
                 self.link.output.extend(frame);
+            }
+            Message::GetBlock(BlockRequest { number, .. }) => match self.by_number(number).cloned()
+            {
+                Some(held) => {
+                    let block = Block::parse(&held.bytes).unwrap();
+                    self.send(&Message::Block(block, self.tail_after(number)));
+                }
+                None => self.send(&Message::NotAvailable(number)),
+            },
+            Message::SpanRequest(request) => {
+                let span = self.by_number(request.number).map(|_| self.status().position.span);
+                self.send(&Message::SpanReply(span.unwrap_or_default(), span.is_some()));
             }
             _ => {}
         }
@@ -247,6 +303,10 @@ impl Strict {
 
     fn offend(&mut self, offence: &str) {
         self.offences.push(offence.to_owned());
+        self.link.strikes += 1;
+        if self.link.strikes == MAX_STRIKES {
+            self.offences.push("ban: ten strikes".to_owned());
+        }
     }
 
     fn note(&mut self, theirs: Position, status: u8) {
@@ -295,8 +355,8 @@ impl Strict {
     }
 
     fn serve_range(&mut self, request: RangeRequest) {
-        let (mut size, head) = (0, self.head().number());
-        let held = (request.start..=request.end.min(head)).filter_map(|number| self.at(number));
+        let (mut size, end) = (0, request.end.min(self.latest()));
+        let held = (request.start..=end).filter_map(|number| self.at(number));
         let list: Vec<_> = held
             .take_while(|held| {
                 let is_first = size == 0;
@@ -305,13 +365,15 @@ impl Strict {
             })
             .map(|held| Block::parse(&held.bytes).unwrap())
             .collect();
-        let tail = list.last().map_or(Tail::default(), |last| match last.number() {
-            number if number == head => Tail { next_available: 0, is_last: true },
-            number => Tail { next_available: number + 1, is_last: false },
-        });
+        let tail = list.last().map_or(Tail::default(), |last| self.tail_after(last.number()));
         let mut frame = Vec::new();
         Message::Range(Blocks { list, is_cut_short: false }, tail).write(&mut frame);
         self.link.output.extend(frame);
+    }
+
+    fn tail_after(&self, number: u32) -> Tail {
+        let is_last = number >= self.latest();
+        Tail { next_available: if is_last { 0 } else { number + 1 }, is_last }
     }
 
     fn take(&mut self, block: &Block<'_>) -> Taken {
@@ -323,7 +385,12 @@ impl Strict {
             return Taken::Invalid;
         }
         let head = self.head();
+        let is_forged = (self.validators.as_ref())
+            .is_some_and(|keys| block.signer().is_none_or(|key| !keys.contains(&key)));
         if self.main.is_empty() || new.previous == head {
+            if is_forged {
+                return Taken::Invalid;
+            }
             self.main.push(new);
             return Taken::Applied;
         }
@@ -333,9 +400,13 @@ impl Strict {
         let parent = |block: &Stored| self.aside.get(&block.previous).cloned();
         let branch: Vec<_> = std::iter::successors(Some(new.clone()), parent).collect();
         let base = branch[branch.len() - 1].previous;
-        if block.number() <= head.number() || !self.is_on_main(base) {
+        // It checks the signer only of a block that it applies.
+        if block.number() <= head.number() || !self.is_on_main(base) || is_forged {
             // What cannot be linked is of no use later, as far as this stand-in goes.
             if self.knows(new.previous) {
+                if block.number() > head.number() {
+                    self.first_seen.entry(block.number()).or_insert(new.id);
+                }
                 self.aside.insert(new.id, new);
             }
             return Taken::Aside;
@@ -344,6 +415,9 @@ impl Strict {
             return Taken::DeadFork;
         }
         let undone = self.main.split_off((base.number() + 1 - self.earliest()) as usize);
+        for block in &undone {
+            self.first_seen.entry(block.id.number()).or_insert(block.id);
+        }
         self.aside.extend(undone.into_iter().map(|block| (block.id, block)));
         for block in branch.into_iter().rev() {
             self.aside.remove(&block.id);
@@ -357,7 +431,17 @@ impl Strict {
     }
 
     fn lib(&self) -> u32 {
-        self.head().number().saturating_sub(LIB_DEPTH).max(self.earliest())
+        let depth = if self.is_from_snapshot { USUAL_LIB_DEPTH } else { LIB_DEPTH };
+        self.held_lib.unwrap_or(self.head().number().saturating_sub(depth)).max(self.earliest())
+    }
+
+    fn latest(&self) -> u32 {
+        if self.is_from_snapshot { self.lib() } else { self.head().number() }
+    }
+
+    fn by_number(&self, number: u32) -> Option<&Stored> {
+        let first = self.first_seen.get(&number).filter(|_| self.is_from_snapshot);
+        first.filter(|_| number > self.lib()).and_then(|id| self.aside.get(id)).or(self.at(number))
     }
 
     fn at(&self, number: u32) -> Option<&Stored> {

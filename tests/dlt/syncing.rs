@@ -1,4 +1,4 @@
-//! SYNC, FORWARD, gap fills, pauses and the backbone.
+//! SYNC, FORWARD, gap fills and pauses.
 
 use std::io;
 use std::ops::RangeInclusive;
@@ -111,6 +111,7 @@ fn only_upstreams_extend_the_chain_unless_the_fast_path_knows_the_signer() {
         let (mut world, mut forge, blocks) =
             synced(Config { dlt_fast_path, ..Config::default() }, 10);
         world.produce(0, &forge.block(&[]));
+        world[0].is_deaf = true;
         let stranger = world.accept(Strict::holding(&blocks));
         let mut from_the_future = forge.clone();
         from_the_future.time = START + 60;
@@ -127,13 +128,10 @@ fn only_upstreams_extend_the_chain_unless_the_fast_path_knows_the_signer() {
 }
 
 #[test]
-fn gaps_are_filled_a_hundred_blocks_at_a_time_five_seconds_apart() {
+fn gaps_are_filled_a_hundred_blocks_at_a_time_without_leaving_forward() {
     let (mut world, mut forge, _) = synced(Config::default(), 10);
     extend(&mut forge, 150).iter().for_each(|block| _ = world[0].learn(block));
     world.produce(0, &forge.quick_block(&[]));
-    world.wait(4);
-    assert_eq!(world.head().number(), 109);
-    world.wait(1);
     assert_eq!(
         (world.head(), world.count("gap_fills"), world.count("mode_changes")),
         (forge.head, 2, 1)
@@ -150,7 +148,7 @@ fn blocks_that_come_out_of_order_are_applied_in_order() {
 }
 
 #[test]
-fn a_relay_that_stays_behind_goes_back_to_sync_and_gives_up_after_three_retries() {
+fn a_relay_that_stays_behind_goes_back_to_sync_and_gives_up_after_two_minutes() {
     for (lag, patience) in [(2, 30), (3, 15), (201, 0)] {
         let (mut world, mut forge, _) = synced(Config::default(), 10);
         world[0].is_deaf = true;
@@ -161,13 +159,9 @@ fn a_relay_that_stays_behind_goes_back_to_sync_and_gives_up_after_three_retries(
         }
         world.wait(5);
         assert_eq!(world.status().mode, Mode::Sync, "{lag} behind");
-        world[0].heard.retain(|(kind, _)| *kind == 5104);
         world.wait(116);
-        assert_eq!(
-            (world.status().mode, world[0].heard(5104).len()),
-            (Mode::Forward, 1 + 4),
-            "{lag} behind"
-        );
+        let requests = world[0].heard(5115).len();
+        assert_eq!((world.status().mode, requests), (Mode::Forward, 3), "{lag} behind");
     }
 }
 
@@ -182,7 +176,7 @@ fn a_silent_or_shallow_upstream_is_passed_over_for_another() {
     (0..3).for_each(|upstream| world[upstream].connect());
     world.run();
     assert_eq!(world.head().number(), 10);
-    world.wait(30);
+    world.wait(2);
     assert_eq!((world.head(), world.status().earliest), (forge.head, 1));
 }
 
@@ -334,56 +328,6 @@ fn a_full_disk_is_reported_punishes_nobody_and_is_recovered_from() {
     is_disk_full.store(false, Ordering::Relaxed);
     world.wait(6);
     assert_eq!((world.head(), world.status().storage_error), (forge.head, None));
-}
-
-/// Delivers what each relay has published to the other, until both are silent.
-fn gossip(first: &mut World, second: &mut World) {
-    let deliver = |from: &mut World, to: &mut World| {
-        for [subject, key, payload] in &std::mem::take(&mut from.published) {
-            to.relay.handle_backbone(
-                to.now,
-                &gossip::Message { subject, key, payload, ..Default::default() },
-            );
-        }
-        to.run();
-    };
-    while !first.published.is_empty() || !second.published.is_empty() {
-        deliver(first, second);
-        deliver(second, first);
-    }
-}
-
-#[test]
-fn a_relay_with_no_upstream_follows_the_backbone_and_asks_it_for_what_it_missed() {
-    let ((mut near, mut forge, blocks), mut far) =
-        (synced(Config::default(), 10), World::new(Vec::new()));
-    assert_eq!(
-        near.published,
-        [[BLOCK_SUBJECT.as_bytes(), &forge.head.0, &blocks[9]].map(Vec::from)]
-    );
-    gossip(&mut near, &mut far);
-    let consumer = far.accept(Strict::holding(&blocks));
-    for missed in [0, 20, 500] {
-        extend(&mut forge, missed).iter().for_each(|block| near.produce(0, block));
-        near.published.clear();
-        near.produce(0, &forge.quick_block(&[]));
-        near.send_transaction(0, &transfer(id(&blocks[9]), START + 600, missed as u64, 0));
-        far.wait(5);
-        gossip(&mut near, &mut far);
-        far.wait(5);
-        assert_eq!(
-            (far[consumer].head(), far.status().mode),
-            (forge.head, Mode::Forward),
-            "missed {missed}"
-        );
-    }
-    assert_eq!(far[consumer].heard(5113).len(), 3);
-    far.assert_blameless();
-
-    let (mut silent, mut forge, _) =
-        synced(Config { dlt_backbone: false, ..Config::default() }, 10);
-    silent.produce(0, &forge.quick_block(&[]));
-    assert!(silent.published.is_empty());
 }
 
 #[test]

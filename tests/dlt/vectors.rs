@@ -12,15 +12,15 @@ fn load(path: &str) -> Option<Value> {
     Some(serde_json::from_slice(&std::fs::read(shared(path)?).unwrap()).unwrap())
 }
 
-fn vectors(name: &str) -> Option<Value> {
+pub fn vectors(name: &str) -> Option<Value> {
     load(&format!("vectors/dlt/{name}.json"))
 }
 
-fn items<'a>(file: &'a Value, key: &str) -> &'a [Value] {
+pub fn items<'a>(file: &'a Value, key: &str) -> &'a [Value] {
     file[key].as_array().map_or(&[], Vec::as_slice)
 }
 
-fn bytes(text: &Value) -> Vec<u8> {
+pub fn bytes(text: &Value) -> Vec<u8> {
     hex::decode(text.as_str().unwrap()).unwrap()
 }
 

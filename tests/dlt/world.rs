@@ -5,9 +5,10 @@ use std::ops::{Index, IndexMut};
 use std::time::Duration;
 
 use bruit::counters::Counters;
-use bruit::dlt::forge::Forge;
-use bruit::dlt::wire::{BlockId, Message};
+use bruit::dlt::forge::{Forge, transfer};
+use bruit::dlt::wire::{Block, BlockId, Message};
 use bruit::dlt::{Chain, Command, Config, Now, PeerId, Relay, RollingChain, Status};
+use bruit::gossip;
 use bruit::time::Tick;
 
 use crate::strict::Strict;
@@ -22,6 +23,18 @@ pub fn forge() -> Forge {
 
 pub fn extend(forge: &mut Forge, count: usize) -> Vec<Vec<u8>> {
     (0..count).map(|_| forge.quick_block(&[])).collect()
+}
+
+/// Blocks of 124 kB.
+pub fn extend_large(forge: &mut Forge, count: usize) -> Vec<Vec<u8>> {
+    let load = [1, 2].map(|amount| transfer(BlockId::default(), START, amount, 62_000));
+    (0..count).map(|_| forge.quick_block(&load)).collect()
+}
+
+fn chain_of(config: &Config, blocks: &[Vec<u8>]) -> Box<dyn Chain> {
+    let mut chain = RollingChain::open(config, None).unwrap();
+    blocks.iter().for_each(|bytes| chain.append(&Block::parse(bytes).unwrap()).unwrap());
+    Box::new(chain)
 }
 
 pub struct Remote {
@@ -59,11 +72,21 @@ impl World {
         Self::on(Box::new(chain), config, upstreams)
     }
 
-    pub fn on(chain: Box<dyn Chain>, mut config: Config, upstreams: Vec<Strict>) -> Self {
+    pub fn on(chain: Box<dyn Chain>, config: Config, upstreams: Vec<Strict>) -> Self {
+        let seed = upstreams.len() as u64;
+        Self::seeded(chain, config, upstreams, seed)
+    }
+
+    fn seeded(
+        chain: Box<dyn Chain>,
+        mut config: Config,
+        upstreams: Vec<Strict>,
+        seed: u64,
+    ) -> Self {
         let address = |index| SocketAddr::from(([198, 51, 100 + index as u8, 1], 2001));
         config.dlt_seed = (0..upstreams.len()).map(|index| address(index).into()).collect();
         let now = Now { tick: Tick::ZERO, unix: START };
-        let relay = Relay::new(&config, chain, now, upstreams.len() as u64).unwrap();
+        let relay = Relay::new(&config, chain, now, seed).unwrap();
         let mut world =
             Self { relay, now, remotes: Vec::new(), published: Vec::new(), read_size: 60_001 };
         for (index, node) in upstreams.into_iter().enumerate() {
@@ -72,6 +95,16 @@ impl World {
         world.relay.handle_timeout(now);
         world.run();
         world
+    }
+
+    /// A relay that starts with `blocks` in its log, as after a restart.
+    pub fn restarted(config: Config, blocks: &[Vec<u8>], upstreams: Vec<Strict>) -> Self {
+        Self::on(chain_of(&config, blocks), config, upstreams)
+    }
+
+    /// A relay with `blocks` in its log and no upstream. Those of one cluster need different seeds.
+    pub fn member(config: Config, blocks: &[Vec<u8>], seed: u64) -> Self {
+        Self::seeded(chain_of(&config, blocks), config, Vec::new(), 100 + seed)
     }
 
     /// Adds a node that the relay may dial.
@@ -229,6 +262,13 @@ impl World {
         self.run();
     }
 
+    /// Hands the relay a message from the other relays.
+    pub fn deliver(&mut self, subject: &[u8], key: &[u8], payload: &[u8]) {
+        let message = gossip::Message::new(str::from_utf8(subject).unwrap(), payload);
+        self.relay.handle_backbone(self.now, &message.with_key(key));
+        self.run();
+    }
+
     pub fn status(&self) -> Status {
         self.relay.status()
     }
@@ -268,6 +308,26 @@ impl IndexMut<usize> for World {
     fn index_mut(&mut self, index: usize) -> &mut Strict {
         &mut self.remotes[index].node
     }
+}
+
+/// Delivers what each relay has published to the others, each key once, until all are silent.
+/// Returns how many bytes they published.
+pub fn gossip(worlds: &mut [&mut World]) -> usize {
+    let (mut bytes, mut keys) = (0, std::collections::HashSet::new());
+    while worlds.iter().any(|world| !world.published.is_empty()) {
+        for from in 0..worlds.len() {
+            for [subject, key, payload] in &std::mem::take(&mut worlds[from].published) {
+                bytes += payload.len();
+                if !keys.insert((subject.clone(), key.clone())) {
+                    continue;
+                }
+                for (_, to) in worlds.iter_mut().enumerate().filter(|(to, _)| *to != from) {
+                    to.deliver(subject, key, payload);
+                }
+            }
+        }
+    }
+    bytes
 }
 
 /// A relay in FORWARD on a chain of `length` blocks. Peer 0 is its upstream.

@@ -118,6 +118,14 @@ groups:
           summary: "{{ $labels.instance }} refused its config, and would not start with it."
           description: "`bruit status` gives the reason."
 
+      - alert: BruitLedgerStalled
+        expr: bruit_dlt_stalled == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "The ledger relay on {{ $labels.instance }} has stopped following the chain."
+          description: "Its peers are ahead, or it has no upstream. `bruit status` shows where each stands."
+
       - alert: BruitLedgerBehind
         expr: bruit_dlt_head_age_seconds > 60
         for: 5m

@@ -32,3 +32,17 @@ tests:
           - exp_labels: { severity: warning, job: bruit, instance: a, peer_cluster: us }
             exp_annotations:
               summary: "a has lost its gateways to us."
+
+  - name: a ledger relay that waits out a fork raises no alarm, and one that stays stalled does
+    interval: 1m
+    input_series:
+      - { series: 'bruit_dlt_stalled{job="bruit",instance="a"}', values: 0 1 0 0 1 1 1 }
+    alert_rule_test:
+      - { eval_time: 2m, alertname: BruitLedgerStalled, exp_alerts: [] }
+      - eval_time: 6m
+        alertname: BruitLedgerStalled
+        exp_alerts:
+          - exp_labels: { severity: critical, job: bruit, instance: a }
+            exp_annotations:
+              summary: "The ledger relay on a has stopped following the chain."
+              description: "Its peers are ahead, or it has no upstream. `bruit status` shows where each stands."

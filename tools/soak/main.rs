@@ -175,9 +175,16 @@ fn query_dht(client: &Host, node: &Node, method: &str, length: Duration) -> Valu
 fn undelivered(nodes: &[Node]) -> Vec<f64> {
     thread::sleep(SETTLING);
     let published = |node: &Node| node.metric("bruit_gossip_published_messages_total");
-    let by_all: f64 = nodes.iter().map(published).sum();
     let delivered = |node: &Node| node.metric("bruit_gossip_delivered_messages_total");
-    nodes.iter().map(|node| by_all - published(node) - delivered(node)).collect()
+    let read = || Vec::from_iter(nodes.iter().map(|node| (published(node), delivered(node))));
+    // Ledger relays never stop sending heartbeats, and a reading must fall between two.
+    let counts = support::wait_for("the counters to stand still", || {
+        let before = read();
+        thread::sleep(Duration::from_millis(200));
+        (read() == before).then_some(before)
+    });
+    let by_all: f64 = counts.iter().map(|(published, _)| published).sum();
+    counts.iter().map(|(published, delivered)| by_all - published - delivered).collect()
 }
 
 /// Each resident delivered what all other nodes published since it joined, and wrote to its

@@ -93,21 +93,57 @@ impl BlockLog {
         };
         let mut last = (self.segments.pop_back_if(has_room))
             .unwrap_or_else(|| Segment { previous: block.previous, ..Segment::default() });
-        let mark = last.end().after(block.bytes);
-        let written = self.on_disk(|directory| directory.append(&last, block.bytes, mark));
-        if written.is_ok() {
-            last.ids.push(block.id());
-            last.marks.push(mark);
-            if self.directory.is_none() {
-                last.memory.extend_from_slice(block.bytes);
-            }
-        }
+        let written = self.extend(&mut last, block);
         if !last.ids.is_empty() {
             self.segments.push_back(last);
         }
         written?;
         if let Err(error) = self.roll() {
             tracing::warn!("cannot remove old blocks from {error}");
+        }
+        Ok(())
+    }
+
+    /// How many blocks [`BlockLog::prepend`] would take.
+    pub fn room_for_history(&self) -> u32 {
+        let (Some(first), Some(last)) = (self.segments.front(), self.segments.back()) else {
+            return 0;
+        };
+        if first.first() < self.earliest || self.memory_bytes() + SEGMENT_BYTES > MEMORY_BYTES {
+            return 0;
+        }
+        self.capacity.saturating_sub(last.next() - self.earliest).min(self.earliest - 1)
+    }
+
+    /// Adds consecutive blocks, oldest first, that lead up to the earliest. They make a segment.
+    pub fn prepend(&mut self, blocks: &[Block<'_>]) -> io::Result<()> {
+        let Some(oldest) = blocks.first() else { return Ok(()) };
+        let parents = blocks[1..].iter().map(|block| block.previous);
+        let parents = parents.chain(self.segments.front().map(|first| first.previous));
+        if blocks.len() > self.room_for_history() as usize
+            || !parents.eq(blocks.iter().map(Block::id))
+        {
+            let problem = "the blocks do not fit before the earliest in the log";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
+        }
+        let mut segment = Segment { previous: oldest.previous, ..Segment::default() };
+        if let Err(error) = blocks.iter().try_for_each(|block| self.extend(&mut segment, block)) {
+            // Opening the log removes whatever this leaves.
+            let _ = self.on_disk(|directory| directory.remove(segment.first()));
+            return Err(error);
+        }
+        self.earliest = segment.first();
+        self.segments.push_front(segment);
+        Ok(())
+    }
+
+    fn extend(&mut self, segment: &mut Segment, block: &Block<'_>) -> io::Result<()> {
+        let mark = segment.end().after(block.bytes);
+        self.on_disk(|directory| directory.append(segment, block.bytes, mark))?;
+        segment.ids.push(block.id());
+        segment.marks.push(mark);
+        if self.directory.is_none() {
+            segment.memory.extend_from_slice(block.bytes);
         }
         Ok(())
     }
@@ -203,9 +239,7 @@ impl BlockLog {
         };
         self.earliest =
             self.earliest.max(first.first()).max(last.next().saturating_sub(self.capacity));
-        if self.directory.is_none()
-            && self.segments.iter().map(|each| each.memory.len()).sum::<usize>() > MEMORY_BYTES
-        {
+        if self.directory.is_none() && self.memory_bytes() > MEMORY_BYTES {
             self.earliest = self.earliest.max(first.next());
         }
         while let Some(old) = self.segments.pop_front_if(|old| old.next() <= self.earliest) {
@@ -215,6 +249,10 @@ impl BlockLog {
             self.on_disk(|directory| directory.remove(old.first()))?;
         }
         Ok(())
+    }
+
+    fn memory_bytes(&self) -> usize {
+        self.segments.iter().map(|segment| segment.memory.len()).sum()
     }
 
     fn on_disk(&mut self, act: impl FnOnce(&mut Directory) -> io::Result<()>) -> io::Result<()> {

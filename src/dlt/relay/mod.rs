@@ -4,190 +4,184 @@
 //! Feed it with the `handle_*` calls. After any number of them, carry out [`Relay::poll_command`],
 //! call [`Relay::poll_transmit`] for each connection that has room, publish what
 //! [`Relay::poll_backbone`] yields, and sleep until [`Relay::poll_timeout`].
+//!
+//! [`Relay`] itself only routes: each of its fields is a part that owns its state.
 
 mod backbone;
-mod blocks;
+mod backfill;
 mod book;
-mod connections;
+mod context;
 mod exchange;
-mod forks;
+mod fetch;
+mod framing;
 mod handshake;
+mod import;
+mod mode;
+mod offers;
+mod orphans;
 mod peer;
+mod peers;
+mod polling;
 mod report;
 mod serve;
+mod store;
 mod sync;
 mod transactions;
+mod tree;
+mod view;
 
-use std::collections::VecDeque;
 use std::io;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 pub use backbone::{BLOCK_SUBJECT, SUBJECT_PREFIX, TRANSACTION_SUBJECT};
-use book::Book;
-use forks::Forks;
-use peer::{Peer, Phase};
-use rand::{RngExt, SeedableRng};
+use backbone::{Backbone, Incoming};
+use backfill::Backfill;
+use context::Context;
+pub use context::{Command, Now, PeerId};
+use framing::Input;
+use import::Outcome;
+use offers::Offers;
+use peer::Phase;
+use peers::{BACKBONE, Peers};
+use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
-use sync::Pull;
+use report::StallDetector;
+use serve::{MAX_GAP, Request, Writer};
+use store::Store;
+use sync::Syncer;
+use transactions::{Fanout, TransactionPool};
+use tree::BlockTree;
 
 use super::counters::Totals;
-use super::mempool::Mempool;
-use super::wire::{self, BlockId, Frame, Message, PublicKey, WireError, kind};
-use super::{Chain, Config, Mode, Origin};
-use crate::dedup;
+use super::wire::{self, Block, Frame, Message, WireError, kind};
+use super::{Chain, Config, Mode, Origin, Status};
+use crate::counters::{Count, Counters};
+use crate::gossip::{self, Messages};
 use crate::time::Tick;
 
 const TICK: Duration = Duration::from_secs(1);
 /// How often to tell peers where we stand, sweep the mempool, and retry a failed write.
 const ROUND: Duration = Duration::from_secs(5);
-/// The other relays of the cluster count as one peer, which is always the first.
-const BACKBONE: usize = 0;
-
-/// The time, on the monotonic clock and on the wall.
-#[derive(Clone, Copy, Debug)]
-pub struct Now {
-    /// For timers.
-    pub tick: Tick,
-    /// Unix seconds, for the expiration of transactions.
-    pub unix: u32,
-}
-
-/// One connection. It never comes to mean another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct PeerId(u64);
-
-/// What the relay wants done with a connection.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Command {
-    /// Connect to a `HOST:PORT`, and answer with [`Relay::handle_connected`] or
-    /// [`Relay::handle_closed`].
-    Dial(PeerId, String),
-    /// Write these last bytes and close. No answer is expected.
-    Close(PeerId, Vec<u8>),
-}
 
 /// A ledger relay.
 pub struct Relay {
-    config: Config,
-    chain: Box<dyn Chain>,
-    now: Now,
-    rng: ChaCha8Rng,
-    node_id: PublicKey,
-    /// What we are called on connections to upstreams. A node pushes once to each node id, and one
-    /// that also dials us would pick that connection, on which it cannot be told from a stranger.
-    id_for_upstreams: PublicKey,
-
-    /// Handlers refer to peers by position, so closed ones stay until the call ends.
-    peers: Vec<Peer>,
-    last_peer_id: u64,
-    book: Book,
-    commands: VecDeque<Command>,
-    /// Gossip records that are waiting to be published.
-    to_backbone: Vec<u8>,
-    /// The key of our latest request to the other relays.
-    want: Option<[u8; 16]>,
-
-    head: BlockId,
-    head_time: u32,
-    /// The highest block of our chain that a followed peer has called irreversible.
-    lib: u32,
-    /// The parent of our earliest block, as it was when last looked up.
-    root: Option<BlockId>,
-    /// The first block added since peers were last told.
-    unpushed: Option<u32>,
-    /// Whether the other relays may lack those blocks.
-    has_news_for_backbone: bool,
-    forks: Forks,
-    mode: Mode,
-    pull: Pull,
-    is_paused: bool,
-    storage_error: Option<(String, Tick)>,
-
-    mempool: Mempool,
-    seen: dedup::Table,
-    /// Whether the network has shown that it is past chain version 3.2.0.
-    knows_later_tags: bool,
-
+    cx: Context,
+    peers: Peers,
+    tree: BlockTree,
+    syncer: Syncer,
+    offers: Offers,
+    pool: TransactionPool,
+    backbone: Backbone,
+    backfill: Backfill,
+    stall: StallDetector,
     next_tick: Tick,
     next_round: Tick,
     logged_at: Tick,
-    totals: Totals,
 }
 
 impl Relay {
     /// A relay that goes on from where `chain` stands.
     pub fn new(config: &Config, chain: Box<dyn Chain>, now: Now, seed: u64) -> io::Result<Self> {
-        let mut rng = ChaCha8Rng::seed_from_u64(seed);
-        let mut random_id = || {
-            let secret = secp256k1::SecretKey::from_secret_bytes(rng.random());
-            let public = secp256k1::PublicKey::from_secret_key(&secret.map_err(io::Error::other)?);
-            io::Result::Ok(PublicKey(public.serialize()))
-        };
-        let (node_id, id_for_upstreams) = (random_id()?, random_id()?);
-        let mut relay = Self {
-            config: config.clone(),
-            chain,
-            now,
-            rng,
-            node_id,
-            id_for_upstreams,
-            peers: vec![Peer::new(PeerId(0), Origin::Backbone, now.tick)],
-            last_peer_id: 0,
-            book: Book::new(config, now.tick),
-            commands: VecDeque::new(),
-            to_backbone: Vec::new(),
-            want: None,
-            head: BlockId::default(),
-            head_time: 0,
-            lib: 0,
-            root: None,
-            unpushed: None,
-            has_news_for_backbone: false,
-            forks: Forks::default(),
-            mode: if config.dlt_seed.is_empty() { Mode::Forward } else { Mode::Sync },
-            pull: Pull::new(now.tick),
-            is_paused: false,
-            storage_error: None,
-            mempool: Mempool::new(config.dlt_mempool_max_tx, config.dlt_mempool_max_bytes.0),
-            seen: transactions::duplicate_table(config)?,
-            knows_later_tags: false,
+        let (rng, totals) = (ChaCha8Rng::seed_from_u64(seed), Totals::default());
+        let mut cx =
+            Context { config: config.clone(), now, rng, totals, are_later_tags_known: false };
+        let mut tree = BlockTree::new(Store::new(chain));
+        Ok(Self {
+            peers: Peers::new(&mut cx, tree.store.chain())?,
+            syncer: Syncer::new(&cx, &mut tree),
+            offers: Offers::default(),
+            pool: TransactionPool::new(config)?,
+            backbone: Backbone::new(&mut cx),
+            backfill: Backfill::default(),
+            stall: StallDetector::default(),
             next_tick: now.tick,
             next_round: now.tick + ROUND,
             logged_at: now.tick,
-            totals: Totals::default(),
-        };
-        relay.reload_head();
-        Ok(relay)
+            cx,
+            tree,
+        })
+    }
+
+    /// Takes an inbound connection. `None` means that it should be closed.
+    pub fn handle_accepted(&mut self, now: Now, from: SocketAddr) -> Option<PeerId> {
+        self.cx.now = now;
+        let peer = self.peers.accept(&mut self.cx, from)?;
+        self.handle_connected(now, peer, from);
+        Some(peer)
+    }
+
+    /// Takes the news that a [`Command::Dial`] has reached `address`.
+    pub fn handle_connected(&mut self, now: Now, peer: PeerId, address: SocketAddr) {
+        self.cx.now = now;
+        let Some(at) = self.peers.find(peer) else { return };
+        let node_id = self.peers.own_id(self.peers[at].origin);
+        let peer = &mut self.peers[at];
+        (peer.address, peer.phase, peer.since) = (Some(address), Phase::Handshaking, now.tick);
+        peer.send(&mut self.cx, &handshake::hello(self.tree.status(self.syncer.mode()), node_id));
+    }
+
+    /// Takes the news that a connection has ended, or could not be made.
+    pub fn handle_closed(&mut self, now: Now, peer: PeerId, reason: &str) {
+        self.cx.now = now;
+        let Some(at) = self.peers.find(peer) else { return };
+        self.peers.note_closed(&mut self.cx, at, reason);
+        self.settle();
     }
 
     /// Takes the next bytes of a connection.
     pub fn handle_bytes(&mut self, now: Now, peer: PeerId, bytes: &[u8]) {
-        self.now = now;
-        let Some(at) = self.find(peer) else { return };
-        let mut partial = std::mem::take(&mut self.peers[at].partial);
-        match self.read_frames(at, &mut partial, bytes) {
-            Ok(()) => self.peers[at].partial = partial,
-            Err(_) => self.refuse_oversized(at),
-        }
+        self.cx.now = now;
+        let Some(at) = self.peers.find(peer) else { return };
+        let mut reader = std::mem::take(&mut self.peers[at].reader);
+        reader.read(bytes, |input| {
+            match input {
+                Input::Frame(frame) => self.on_frame(at, frame),
+                Input::Oversized { kind, len } => self.on_oversized(at, kind, len),
+            }
+            self.peers[at].phase != Phase::Closed
+        });
+        self.peers[at].reader = reader;
         self.settle();
+    }
+
+    /// Takes a message that gossip has delivered on a subject under [`SUBJECT_PREFIX`].
+    pub fn handle_backbone(&mut self, now: Now, message: &gossip::Message<'_>) {
+        self.cx.now = now;
+        let is_well_formed = match message.subject {
+            _ if !self.cx.config.dlt_backbone => return,
+            subject if subject == TRANSACTION_SUBJECT.as_bytes() => {
+                self.on_transaction(BACKBONE, message.payload).is_ok()
+            }
+            _ => self.on_backbone(message).inspect(|()| self.settle()).is_some(),
+        };
+        self.cx.totals.drops.malformed += u64::from(!is_well_formed);
     }
 
     /// Does what is due.
     pub fn handle_timeout(&mut self, now: Now) {
-        self.now = now;
+        self.cx.now = now;
         if now.tick < self.next_tick {
             return;
         }
         self.next_tick = now.tick + TICK;
-        self.tend_connections();
-        self.check_progress();
+        let Self { cx, peers, tree, .. } = self;
+        peers.handle_tick(cx, tree.store.chain());
+        self.syncer.handle_tick(cx, tree, peers);
+        self.backfill.handle_tick(now.tick);
+        self.stall.handle_tick(cx, tree, peers);
         if now.tick >= self.next_round {
             self.next_round = now.tick + ROUND;
-            self.peers.iter_mut().for_each(Peer::begin_round);
-            self.sweep_mempool();
-            self.ask_for_peers();
+            self.begin_round();
         }
-        self.log_statistics();
+        if !self.tree.store.is_paused
+            && now.tick - self.logged_at >= self.cx.config.dlt_stats_interval
+        {
+            self.logged_at = now.tick;
+            let status = self.status();
+            tracing::info!("ledger {status}");
+            status.peers.iter().for_each(|peer| tracing::info!("ledger {peer}"));
+        }
         self.settle();
     }
 
@@ -198,88 +192,163 @@ impl Relay {
 
     /// The next connection to make or end.
     pub fn poll_command(&mut self) -> Option<Command> {
-        self.commands.pop_front()
+        self.peers.poll_command()
+    }
+
+    /// Whether [`Relay::poll_transmit`] has something for the connection.
+    pub fn has_output(&self, peer: PeerId) -> bool {
+        let is_paused = self.tree.store.is_paused;
+        self.peers.find(peer).is_some_and(|at| self.peers[at].backlog.has_output(is_paused))
+    }
+
+    /// Appends whole frames for a connection. Call it only when what came before has been written.
+    pub fn poll_transmit(&mut self, now: Now, peer: PeerId, out: &mut Vec<u8>) {
+        self.cx.now = now;
+        let Some(at) = self.peers.find(peer) else { return };
+        let Self { cx, tree, peers, syncer, .. } = self;
+        Writer { cx, tree, mode: syncer.mode(), peer: &mut peers[at], out }.write();
+    }
+
+    /// Hands over the messages that are waiting to be published.
+    pub fn poll_backbone(&mut self, publish: impl FnOnce(Messages<'_>)) {
+        publish(Messages::new(&self.take_backbone_records().unwrap_or_default(), 0));
+    }
+
+    /// The same messages as gossip records, each with its subject.
+    pub(crate) fn take_backbone_records(&mut self) -> Option<Vec<u8>> {
+        self.backbone.take_records()
+    }
+
+    /// Counts messages to or from the backbone that its driver had no room for.
+    pub(crate) fn note_backbone_drops(&mut self, count: u64) {
+        self.cx.totals.drops.backbone_queue_full += count;
     }
 
     /// While paused, the relay writes nothing to the chain and serves no blocks, but keeps its
     /// peers. On resuming it fills the gap.
     pub fn set_paused(&mut self, now: Now, is_paused: bool) {
-        self.now = now;
-        if std::mem::replace(&mut self.is_paused, is_paused) != is_paused {
-            self.pull = Pull::new(now.tick);
-            self.resolve_forks();
+        self.cx.now = now;
+        if std::mem::replace(&mut self.tree.store.is_paused, is_paused) != is_paused {
+            self.syncer.restart(&self.cx);
+            self.peers.choose_fork(&mut self.cx, &mut self.tree);
             self.settle();
         }
     }
 
-    /// Whole frames are handled where they lie; only one that straddles reads is copied.
-    fn read_frames(
-        &mut self,
-        at: usize,
-        partial: &mut Vec<u8>,
-        mut bytes: &[u8],
-    ) -> Result<(), WireError> {
-        while !partial.is_empty() && !bytes.is_empty() {
-            let missing = Frame::measure(partial)?.unwrap_or(wire::HEADER_LEN) - partial.len();
-            partial
-                .extend_from_slice(bytes.split_off(..missing.min(bytes.len())).unwrap_or_default());
-            if let Some(frame) = Frame::split_off(&mut partial.as_slice())? {
-                self.handle_frame(at, frame);
-                partial.clear();
-            }
+    /// Changes how often the statistics are logged, to no less than 30 s.
+    pub fn set_stats_interval(&mut self, interval: Duration) {
+        self.cx.config.dlt_stats_interval = interval.max(Config::MIN_STATS_INTERVAL);
+    }
+
+    /// Where the relay and its peers stand.
+    pub fn status(&self) -> Status {
+        let (store, mempool) = (&self.tree.store, self.pool.mempool());
+        Status {
+            mode: self.syncer.mode(),
+            stalled: self.stall.is_stalled(store.head()),
+            paused: store.is_paused,
+            fork: self.tree.fork_state(),
+            head: store.height(),
+            head_id: store.head().to_string(),
+            head_time: store.head_time(),
+            behind: report::blocks_behind(&self.peers, store.height()),
+            lib: store.floor(),
+            earliest: store.earliest(),
+            mempool_transactions: mempool.len(),
+            mempool_bytes: mempool.bytes(),
+            storage_error: store.write_error().map(str::to_owned),
+            peers: report::peer_statuses(self.cx.now.tick, &self.peers, &self.syncer.fetcher),
         }
-        while self.peers[at].phase != Phase::Closed {
-            let Some(frame) = Frame::split_off(&mut bytes)? else {
-                partial.extend_from_slice(bytes);
-                break;
-            };
-            self.handle_frame(at, frame);
-        }
-        Ok(())
     }
 
     #[inline]
-    fn handle_frame(&mut self, at: usize, frame: Frame<'_>) {
+    fn on_frame(&mut self, at: usize, frame: Frame<'_>) {
         let handled = match frame.kind {
             kind::TRANSACTION => self.on_transaction(at, frame.payload),
             _ => Message::parse(frame).map(|message| self.on_message(at, frame, message)),
         };
         let Err(error) = handled else { return };
         if error == WireError::UnknownTag {
-            self.totals.drops.unknown_tag += 1;
+            self.cx.totals.drops.unknown_tag += 1;
             return;
         }
-        self.totals.drops.malformed += 1;
+        self.cx.totals.drops.malformed += 1;
         if frame.kind == kind::RANGE {
-            return self.on_unreadable_range(at);
+            return self.syncer.fetcher.on_unreadable_range(self.cx.now.tick, self.peers[at].id);
         }
-        self.close(at, &format!("message {} is malformed: {error}", frame.kind));
+        self.peers.close(
+            &mut self.cx,
+            at,
+            &format!("message {} is malformed: {error}", frame.kind),
+        );
+    }
+
+    /// A node sends all the blocks that a gap fill names, whatever their size.
+    fn on_oversized(&mut self, at: usize, kind: u32, len: usize) {
+        self.cx.totals.drops.oversized_frame += 1;
+        if kind == kind::GAP_REPLY
+            && self.peers.is_followed(at)
+            && len / MAX_GAP as usize <= wire::MAX_PAYLOAD
+        {
+            self.syncer.fetcher.on_oversized_reply(self.cx.now.tick, self.peers[at].id, len);
+        } else {
+            self.peers.refuse_oversized(&mut self.cx, at);
+        }
     }
 
     fn on_message(&mut self, at: usize, frame: Frame<'_>, message: Message<'_>) {
-        let strikes = self.peers[at].strikes;
+        let Self { cx, peers, tree, syncer, .. } = self;
+        let (now, id, strikes) = (cx.now.tick, peers[at].id, peers[at].strikes);
         match message {
-            Message::Hello(hello) => self.on_hello(at, &hello, wire::is_later_hello(frame.payload)),
-            Message::HelloReply(reply) => self.on_hello_reply(at, &reply),
-            Message::Status(status) => self.on_status(at, &status),
-            Message::SpanRequest(request) => self.on_span_request(at, request.number),
-            Message::SpanReply(span, true) => self.peers[at].view.widen(span),
-            Message::GetRange(request) => self.queue_request(at, peer::Request::Range(request)),
-            Message::GetBlock(request) => {
-                self.queue_request(at, peer::Request::Block(request.number))
+            Message::Hello(hello) => {
+                cx.are_later_tags_known |=
+                    peers[at].origin == Origin::Upstream && wire::is_later_hello(frame.payload);
+                syncer.fetcher.note_hello(now, id);
+                handshake::on_hello(cx, tree, peers, at, syncer.mode(), &hello);
             }
-            Message::GapRequest(numbers) => self.on_gap_request(at, numbers),
-            Message::Range(blocks, tail) => self.on_blocks(at, &blocks, Some(tail)),
-            Message::GapReply(blocks) => self.on_blocks(at, &blocks, None),
-            Message::Block(block, _) => self.on_push(at, &block),
-            Message::PeersRequest => self.on_peers_request(at),
-            Message::Peers(records) => self.on_peers(at, records),
-            Message::PeersLimited(seconds) => self.on_peers_limited(at, seconds),
-            Message::SoftBan(seconds, reason) => self.on_soft_ban(at, seconds, reason),
-            // We never ask for a span or a single block, and transactions take a shorter way.
-            Message::SpanReply(_, false) | Message::NotAvailable(_) | Message::Transaction(_) => {}
+            Message::HelloReply(reply) => handshake::on_hello_reply(cx, &mut peers[at], &reply),
+            Message::Status(it) => {
+                handshake::on_position(cx, tree, peers, at, &it.position, it.node_status)
+            }
+            // An answer would tell another relay that we had dropped its request for blocks.
+            Message::SpanRequest(_) if tree.store.is_paused => {}
+            Message::SpanRequest(request) => {
+                let span = tree.store.id(request.number).map(|_| tree.store.span());
+                peers[at].send(cx, &Message::SpanReply(span.unwrap_or_default(), span.is_some()));
+            }
+            Message::SpanReply(span, has_blocks) => {
+                syncer.fetcher.note_alive(now, id);
+                if has_blocks && peers.is_followed(at) {
+                    polling::on_span(cx, &mut peers[at], span);
+                }
+            }
+            Message::GetRange(it) => peers[at].backlog.queue_request(cx, Request::Range(it)),
+            Message::GetBlock(it) => peers[at].backlog.queue_request(cx, Request::Block(it.number)),
+            Message::GapRequest(numbers) if (1..=MAX_GAP as usize).contains(&numbers.len()) => {
+                let numbers = numbers.iter().copied().map(u32::from_le_bytes).collect();
+                peers[at].backlog.queue_request(cx, Request::Gap(numbers));
+            }
+            Message::GapRequest(_) => {
+                peers.strike(cx, at, "a gap fill must ask for 1 to 100 blocks")
+            }
+            Message::Range(blocks, tail) => {
+                syncer.on_blocks(cx, tree, peers, at, &blocks, Some(tail))
+            }
+            Message::GapReply(blocks) => syncer.on_blocks(cx, tree, peers, at, &blocks, None),
+            Message::Block(block, _) => {
+                if syncer.on_block(cx, tree, peers, at, &block) == Outcome::Unproven {
+                    self.offer(at, &block);
+                }
+            }
+            Message::NotAvailable(number) => peers[at].polls.on_not_available(number),
+            Message::PeersRequest => exchange::on_request(cx, peers, at),
+            Message::Peers(records) => exchange::on_reply(cx, peers, at, records),
+            Message::PeersLimited(seconds) => peers[at].peer_exchange.on_limited(now, seconds),
+            Message::SoftBan(seconds, reason) => peers.on_soft_ban(cx, at, seconds, reason),
+            // Transactions take a shorter way.
+            Message::Transaction(_) => {}
             Message::Unknown(_) => {
-                self.totals.drops.unknown_type += 1;
+                cx.totals.drops.unknown_type += 1;
                 return;
             }
         }
@@ -288,32 +357,119 @@ impl Relay {
         }
     }
 
+    /// `None` means that the message is malformed.
+    fn on_backbone(&mut self, message: &gossip::Message<'_>) -> Option<()> {
+        let Self { cx, peers, tree, syncer, backbone, backfill, .. } = self;
+        match backbone.parse(message)? {
+            Incoming::Block(block) => {
+                peers[BACKBONE].phase = Phase::Active;
+                syncer.on_block(cx, tree, peers, BACKBONE, &block);
+            }
+            Incoming::Offer(block) => self.offer(BACKBONE, &block),
+            Incoming::Want { is_retry, request } => {
+                let is_first_hand = peers.has_connected_source();
+                backbone.answer_want(
+                    cx,
+                    &mut tree.store,
+                    message.key,
+                    request,
+                    is_retry,
+                    is_first_hand,
+                );
+            }
+            Incoming::Range(blocks, tail) => {
+                syncer.on_blocks(cx, tree, peers, BACKBONE, &blocks, Some(tail))
+            }
+            Incoming::Heartbeat(beat) if peers.is_followed(BACKBONE) => {
+                backbone.on_heartbeat(tree, &mut peers[BACKBONE], &beat);
+                backfill.note_log(beat.relay, beat.earliest);
+            }
+            Incoming::HistoryRequest { newest, count } => {
+                backbone.answer_history(cx, &mut tree.store, newest, count)
+            }
+            Incoming::History(answer) => backfill.on_history(cx, &mut tree.store, answer)?,
+            Incoming::Heartbeat(_) | Incoming::Other => {}
+        }
+        Some(())
+    }
+
+    #[inline]
+    fn on_transaction(&mut self, at: usize, payload: &[u8]) -> Result<(), WireError> {
+        let Self { cx, peers, tree, syncer, backbone, pool, .. } = self;
+        pool.admit(cx, &tree.store, Fanout { peers, backbone, mode: syncer.mode() }, at, payload)
+    }
+
+    fn offer(&mut self, at: usize, block: &Block<'_>) {
+        let Self { cx, peers, tree, backbone, offers, .. } = self;
+        if offers.offer(cx, &tree.store, peers, backbone, at, block) {
+            self.syncer.importer.doubt(block.id());
+        }
+    }
+
+    fn begin_round(&mut self) {
+        let Self { cx, peers, tree, backbone, .. } = self;
+        peers.begin_round();
+        self.offers.begin_round();
+        backbone.begin_round(&mut peers[BACKBONE]);
+        if !tree.store.is_paused {
+            exchange::ask(cx, peers);
+            polling::refresh_spans(cx, peers);
+            if self.syncer.mode() == Mode::Forward && !tree.store.is_empty() {
+                backbone.publish_heartbeat(cx, &tree.store);
+            }
+        }
+        self.sweep_mempool();
+    }
+
     /// Acts on whatever a call has changed.
     fn settle(&mut self) {
-        if self.mempool.has_included() {
+        let Self { cx, peers, tree, syncer, backbone, .. } = self;
+        if peers.remove_closed() {
+            syncer.fetcher.forget_closed(peers);
+            peers.choose_fork(cx, tree);
+        }
+        let has_mode_changed = syncer.advance(cx, tree, peers, backbone);
+        if has_mode_changed {
+            peers.begin_round();
+        }
+        let has_caught_up = has_mode_changed && syncer.mode() == Mode::Forward;
+        if has_caught_up && !tree.store.is_empty() {
+            let height = tree.store.height();
+            tree.store.changes.unannounced.get_or_insert(height);
+            tree.store.changes.is_news_to_backbone = true;
+        }
+        if tree.store.can_write(cx.now.tick) {
+            self.backfill.request(cx, &mut tree.store, backbone);
+        }
+        if has_caught_up || tree.store.changes.unswept.is_some() {
             self.sweep_mempool();
         }
-        self.pull_blocks();
         self.announce_blocks();
-        self.peers.retain(|peer| peer.phase != Phase::Closed);
     }
 
-    fn find(&self, peer: PeerId) -> Option<usize> {
-        self.peers.binary_search_by_key(&peer, |peer| peer.id).ok()
+    fn sweep_mempool(&mut self) {
+        let Self { cx, peers, tree, syncer, backbone, pool, .. } = self;
+        pool.sweep(cx, &mut tree.store, Fanout { peers, backbone, mode: syncer.mode() });
     }
 
-    /// The positions of the peers that are on TCP connections.
-    fn connections(&self) -> std::ops::Range<usize> {
-        BACKBONE + 1..self.peers.len()
+    fn announce_blocks(&mut self) {
+        let Self { cx, peers, tree, .. } = self;
+        let Some(first) = tree.store.changes.unannounced.take() else { return };
+        if std::mem::take(&mut tree.store.changes.is_news_to_backbone) {
+            self.backbone.publish_blocks(cx, &mut tree.store, first);
+        }
+        for peer in peers.connections_mut() {
+            peer.compare(tree);
+            serve::announce(cx.now.tick, peer, first, tree.store.height());
+        }
+        self.offers.on_head(cx, peers, tree.store.head());
     }
+}
 
-    fn is_followed(&self, at: usize) -> bool {
-        self.chain.follows(self.peers[at].origin)
-    }
-
-    /// The peers that we take the chain from.
-    fn sources(&self) -> impl Iterator<Item = (usize, &Peer)> {
-        let peers = self.peers.iter().enumerate();
-        peers.filter(|(at, peer)| peer.phase == Phase::Active && self.is_followed(*at))
+impl Counters for Relay {
+    fn read_into(&self, counts: &mut Vec<Count>) {
+        let mut totals = self.cx.totals.clone();
+        totals.work.storage_errors = self.tree.store.errors();
+        totals.read_into(counts);
     }
 }

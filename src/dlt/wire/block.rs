@@ -165,6 +165,17 @@ impl<'a> Block<'a> {
         merkle_root(self.transactions().map(|transaction| transaction.bytes))
     }
 
+    /// Whether its transactions are those that its header names, as far as that can be told.
+    pub(crate) fn matches_merkle_root(&self) -> bool {
+        self.is_opaque || self.compute_merkle_root() == *self.merkle_root
+    }
+
+    /// Whether it is the twin, with another id, that anyone can make of a block by lowering the
+    /// first byte of its signature by 4.
+    pub(crate) fn is_malleated(&self) -> bool {
+        self.signature[0] < 31
+    }
+
     fn signed_len(&self) -> usize {
         self.header_len + self.signature.len()
     }

@@ -87,8 +87,11 @@ impl Service for Bridge {
     }
 
     fn report(&self, _: Tick, report: &mut ShardReport) {
-        let (status, counts) = self.shared.snapshot().clone();
-        report.counts.extend(counts);
+        let snapshot = self.shared.snapshot();
+        let status = snapshot.status();
+        report.counts.extend_from_slice(&snapshot.counts);
+        drop(snapshot);
+        let is_forward = status.mode == Mode::Forward && !status.stalled;
         let connections = status.peers.iter().filter(|peer| peer.retry_in.is_none()).count();
         let age = unix_time().saturating_sub(status.head_time);
         let flag = |is_set: bool| f64::from(u8::from(is_set));
@@ -96,7 +99,17 @@ impl Service for Bridge {
             ("dlt_head", "The number of the newest block.", status.head.into()),
             ("dlt_earliest", "The number of the oldest block held.", status.earliest.into()),
             ("dlt_head_age_seconds", "The time since the newest block was made.", age.into()),
-            ("dlt_forward", "1 in FORWARD mode, 0 in SYNC.", flag(status.mode == Mode::Forward)),
+            ("dlt_forward", "1 in FORWARD mode, 0 in SYNC or while stalled.", flag(is_forward)),
+            (
+                "dlt_stalled",
+                "1 while the head has stopped although it should move.",
+                flag(status.stalled),
+            ),
+            (
+                "dlt_blocks_behind",
+                "How far the furthest upstream or relay is ahead.",
+                status.behind.into(),
+            ),
             (
                 "dlt_majority_fork",
                 "0 while a heavier fork awaits confirmation.",

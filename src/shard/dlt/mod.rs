@@ -8,7 +8,7 @@ use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bridge::Bridge;
 use crossbeam::channel::{self, Sender};
@@ -16,7 +16,7 @@ use crossbeam::queue::SegQueue;
 use worker::Worker;
 
 use super::{Builder, Lookup, Names};
-use crate::counters::Count;
+use crate::counters::{Count, Counters};
 use crate::dlt::{Chain, Config, Now, Relay, Status};
 use crate::io::{self, Setup, Waker};
 
@@ -49,6 +49,30 @@ impl Mailbox {
     }
 }
 
+/// The relay as its thread last saw it.
+struct Snapshot {
+    status: Status,
+    counts: Vec<Count>,
+    taken_at: Instant,
+}
+
+impl Snapshot {
+    fn of(relay: &Relay) -> Self {
+        let mut counts = Vec::new();
+        relay.read_into(&mut counts);
+        Self { status: relay.status(), counts, taken_at: Instant::now() }
+    }
+
+    /// A thread that hangs on its disk cannot say so itself.
+    fn is_stalled(&self) -> bool {
+        self.status.stalled || self.taken_at.elapsed() >= Status::STALL_AFTER
+    }
+
+    fn status(&self) -> Status {
+        Status { stalled: self.is_stalled(), ..self.status.clone() }
+    }
+}
+
 /// What the ledger's thread shares with the shard and with handles.
 struct Shared {
     to_gossip: Mailbox,
@@ -56,7 +80,7 @@ struct Shared {
     /// Messages that the shard could not pass on, and that the relay has yet to count.
     dropped: AtomicU64,
     /// Reports are answered from this, so that they never wait for the disk.
-    snapshot: Mutex<(Status, Vec<Count>)>,
+    snapshot: Mutex<Snapshot>,
     must_stop: AtomicBool,
     has_failed: AtomicBool,
     worker: Waker,
@@ -69,7 +93,7 @@ impl Shared {
         self.worker.wake();
     }
 
-    fn snapshot(&self) -> MutexGuard<'_, (Status, Vec<Count>)> {
+    fn snapshot(&self) -> MutexGuard<'_, Snapshot> {
         self.snapshot.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -84,7 +108,11 @@ pub struct Ledger {
 impl Ledger {
     /// Where the relay and its peers stood at most a moment ago.
     pub fn status(&self) -> Status {
-        self.shared.snapshot().0.clone()
+        self.shared.snapshot().status()
+    }
+
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.shared.snapshot().is_stalled()
     }
 
     /// Stops adding and serving blocks, for example to take a snapshot. The chain is not written
@@ -144,7 +172,7 @@ impl LedgerThread {
             to_gossip: Mailbox::default(),
             from_gossip: Mailbox::default(),
             dropped: AtomicU64::new(0),
-            snapshot: Mutex::new(worker::snapshot(&relay)),
+            snapshot: Mutex::new(Snapshot::of(&relay)),
             must_stop: AtomicBool::new(false),
             has_failed: AtomicBool::new(false),
             worker: setup.waker(),

@@ -7,9 +7,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use crossbeam::channel::Receiver;
 
-use super::{Order, Shared};
-use crate::counters::{Count, Counters};
-use crate::dlt::{Command, Now, PeerId, Relay, Status};
+use super::{Order, Shared, Snapshot};
+use crate::dlt::{Command, Now, PeerId, Relay};
 use crate::gossip::Messages;
 use crate::io::{Driver, Event, Outbox, StreamId, Streams};
 use crate::shard::Names;
@@ -23,12 +22,6 @@ const BACKBONE_BYTES_PER_TURN: usize = 256 << 10;
 pub(super) fn unix_time() -> u32 {
     let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     seconds.try_into().unwrap_or(u32::MAX)
-}
-
-pub(super) fn snapshot(relay: &Relay) -> (Status, Vec<Count>) {
-    let mut counts = Vec::new();
-    relay.read_into(&mut counts);
-    (relay.status(), counts)
 }
 
 #[derive(Clone, Copy)]
@@ -103,7 +96,7 @@ impl Worker {
 
             let mut deadline = self.relay.poll_timeout();
             if now.tick >= next_snapshot {
-                *self.shared.snapshot() = snapshot(&self.relay);
+                *self.shared.snapshot() = Snapshot::of(&self.relay);
                 next_snapshot = now.tick + SNAPSHOT_INTERVAL;
             } else {
                 deadline = deadline.min(next_snapshot);
@@ -217,7 +210,7 @@ impl Worker {
     fn take_orders(&mut self, now: Now) {
         for (act, done) in self.orders.try_iter() {
             act(&mut self.relay, now);
-            *self.shared.snapshot() = snapshot(&self.relay);
+            *self.shared.snapshot() = Snapshot::of(&self.relay);
             drop(done);
         }
     }
