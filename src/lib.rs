@@ -28,6 +28,7 @@
 
 pub mod admin;
 pub mod bench;
+mod budget;
 pub mod cli;
 pub mod client;
 pub mod counters;
@@ -44,4 +45,7 @@ pub mod sim;
 pub mod time;
 
 pub use gossip::{Ban, DownReason, Gap, Message, NodeId, Peer, Position, Subjects};
-pub use node::{Builder, Config, Error, Event, Node, PublishError, Publisher, Subscription};
+pub use node::{
+    Builder, Config, Error, Event, Node, OwnedEvent, OwnedMessage, PublishError, Publisher,
+    RequestError, Requester, Subscription, header_block,
+};

@@ -180,6 +180,9 @@ impl Value for Duration {
     const HINT: &'static str = "TIME";
 
     fn parse(text: &str) -> Result<Self, String> {
+        if text.eq_ignore_ascii_case("off") {
+            return Ok(Self::ZERO);
+        }
         humantime::parse_duration(&text.to_ascii_lowercase())
             .map_err(|_| "expected a time with a unit, such as 250ms, 30s or 1h".to_owned())
     }

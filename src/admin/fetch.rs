@@ -14,6 +14,14 @@ const MAX_RESPONSE_BYTES: u64 = 256 << 20;
 /// The status, as [`Status`](super::Status) or as plain JSON, from the first of one admin port's
 /// `addresses` that takes a connection.
 pub(crate) fn fetch_status<T: DeserializeOwned>(addresses: &[SocketAddr]) -> anyhow::Result<T> {
+    fetch(addresses, "/status")
+}
+
+/// As [`fetch_status`], for any path that answers in JSON.
+pub(crate) fn fetch<T: DeserializeOwned>(
+    addresses: &[SocketAddr],
+    path: &str,
+) -> anyhow::Result<T> {
     let mut outcome = Err(anyhow::anyhow!("the admin port's name has no address"));
     for address in addresses {
         outcome = outcome.or_else(|_| {
@@ -23,7 +31,7 @@ pub(crate) fn fetch_status<T: DeserializeOwned>(addresses: &[SocketAddr]) -> any
         });
     }
     let (address, stream) = outcome?;
-    let body = get(stream, "/status").with_context(|| format!("no status from {address}"))?;
+    let body = get(stream, path).with_context(|| format!("no status from {address}"))?;
     serde_json::from_slice(&body).with_context(|| format!("cannot read the status of {address}"))
 }
 

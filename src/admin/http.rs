@@ -75,7 +75,7 @@ impl Server {
         self.address
     }
 
-    /// Answers each request with what `route` returns for its path, until polling fails.
+    /// Answers each request with what `route` returns for its path and query, until polling fails.
     pub(super) fn serve(mut self, mut route: impl FnMut(&str) -> Response) -> io::Error {
         let local_only = self.address.ip().is_loopback();
         let mut events = Events::with_capacity(MAX_CONNECTIONS + 1);
@@ -177,7 +177,7 @@ fn answer(
             "421 Misdirected Request",
             "on loopback, the Host header must be localhost or an IP address",
         ),
-        Ok(_) => route(request.path?.split('?').next()?),
+        Ok(_) => route(request.path?),
     };
     Some(response.into_bytes(request.method != Some("HEAD")))
 }

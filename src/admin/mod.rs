@@ -5,6 +5,7 @@ pub(crate) mod control;
 mod fetch;
 mod http;
 mod metrics;
+mod monitoring;
 mod status;
 
 use std::io;
@@ -16,11 +17,13 @@ use std::time::Duration;
 use prometheus_client::encoding::prometheus_text;
 
 use self::http::Response;
+use self::monitoring::{CpuUse, Failure, Query};
 use crate::counters::Counters;
 use crate::node::{self, Node};
 use crate::settings::settings;
-pub(crate) use fetch::fetch_status;
+pub(crate) use fetch::{fetch, fetch_status};
 pub(crate) use http::Server;
+pub(crate) use monitoring::Connz;
 pub use status::{KeyUse, ShardStatus, Status};
 pub(crate) use status::{Neighbor, Snapshot, resident_bytes};
 
@@ -38,6 +41,9 @@ settings! {
         /// Read-only HTTP: /metrics, /healthz, /readyz and /status. It has no authentication, and
         /// shows peers' addresses but no secret or message.
         admin: Option<SocketAddr> = Some(DEFAULT_ADDRESS),
+        /// Serves /varz, /connz and /subsz on an admin port that is not on loopback. They show
+        /// clients' addresses, user names and subscriptions.
+        admin_clients: bool = false,
         /// The file of the Unix socket that `bruit ban` uses. With off, the socket has an abstract
         /// name, which `bruit ban` learns from the admin port. Either way only the node's own user
         /// and root are served.
@@ -62,10 +68,24 @@ pub(crate) struct Admin {
 
 impl Admin {
     /// Answers on `server` for as long as the process lives.
-    pub fn serve(self: &Arc<Self>, server: Server) -> io::Result<()> {
-        let admin = self.clone();
+    pub fn serve(self: &Arc<Self>, server: Server, config: &Config) -> io::Result<()> {
+        let (admin, mut cpu) = (self.clone(), CpuUse::default());
+        let shows_clients =
+            config.admin_clients || server.address().ip().to_canonical().is_loopback();
         let serve = move || {
-            let error = server.serve(|path| admin.answer(path));
+            let error = server.serve(|target| {
+                let (path, query) = target.split_once('?').unwrap_or((target, ""));
+                match path {
+                    "/varz" | "/connz" | "/subsz" if shows_clients => {
+                        admin.monitor(path, Query(query), &mut cpu)
+                    }
+                    "/varz" | "/connz" | "/subsz" => Response::text(
+                        "403 Forbidden",
+                        "off loopback, this needs --admin-clients true",
+                    ),
+                    _ => admin.answer(path),
+                }
+            });
             tracing::error!(%error, "the admin port has failed");
         };
         std::thread::Builder::new().name("bruit-admin".to_owned()).spawn(serve).map(drop)
@@ -84,6 +104,24 @@ impl Admin {
             .reload_error
             .clone_from(&self.reload_error.lock().unwrap_or_else(PoisonError::into_inner));
         Ok(snapshot)
+    }
+
+    fn monitor(&self, path: &str, query: Query<'_>, cpu: &mut CpuUse) -> Response {
+        let status = || self.snapshot(SHARD_PATIENCE).map(|it| it.status).map_err(Failure::from);
+        let answer = match path {
+            "/varz" => status().map(|status| monitoring::varz(&self.node, &status, cpu)),
+            "/connz" => monitoring::connz(&self.node, query),
+            _ => status().and_then(|status| monitoring::subsz(&self.node, &status, query)),
+        };
+        match answer {
+            Ok(json) => {
+                Response { status: OK, content_type: "application/json", body: format!("{json}\n") }
+            }
+            Err(wrong @ Failure::Parameter(_)) => {
+                Response::text("400 Bad Request", &wrong.to_string())
+            }
+            Err(error) => Response::text(UNAVAILABLE, &error.to_string()),
+        }
     }
 
     fn answer(&self, path: &str) -> Response {
@@ -108,7 +146,9 @@ impl Admin {
                 let status = self.snapshot(SHARD_PATIENCE)?.status;
                 Response::text(if status.ready { OK } else { UNAVAILABLE }, &status.state())
             }
-            "/" => Response::text(OK, "bruit: /metrics /healthz /readyz /status"),
+            "/" => {
+                Response::text(OK, "bruit: /metrics /healthz /readyz /status /varz /connz /subsz")
+            }
             _ => Response::text("404 Not Found", "try /metrics, /healthz, /readyz or /status"),
         })
     }

@@ -111,8 +111,14 @@ pub(crate) struct Dropped<'a> {
 
 impl Snapshot {
     pub fn new(report: Report, process: &dyn Counters) -> Self {
-        let Addresses { listen, client, dht, dlt } = report.addresses;
-        let ports = [("listen", Some(listen)), ("client", client), ("dht", dht), ("dlt", dlt)];
+        let Addresses { listen, client, websocket, dht, dlt } = report.addresses;
+        let ports = [
+            ("listen", Some(listen)),
+            ("client", client),
+            ("websocket", websocket),
+            ("dht", dht),
+            ("dlt", dlt),
+        ];
         let mut status = Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             node: report.id,

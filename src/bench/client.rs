@@ -2,6 +2,9 @@
 
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -14,7 +17,7 @@ use super::process::{self, Relay};
 use super::progress::Progress;
 use super::report::Report;
 use super::schedule::{Latency, Schedule, now};
-use crate::client::{Login, Session, SessionError};
+use crate::client::{Login, Session, SessionError, client_config};
 use crate::gossip::Message;
 use crate::time::Tick;
 
@@ -65,12 +68,67 @@ pub struct Args {
     /// Subscriptions that match no message, spread over the idle connections
     #[arg(long, value_name = "N", default_value = "0", requires = "connections")]
     subscriptions: usize,
+    /// Connect over TLS. For a relay that the benchmark starts, openssl makes a certificate
+    #[arg(long)]
+    tls: bool,
+    /// Trust the target's certificate by this PEM file, in place of the system's authorities
+    #[arg(long, value_name = "FILE", requires_all = ["tls", "target"])]
+    tls_ca: Option<PathBuf>,
+    /// Connect over WebSocket. A target is then named by its WebSocket port
+    #[arg(long)]
+    websocket: bool,
+}
+
+impl Args {
+    /// How to reach `server`, which is a `HOST:PORT`.
+    fn login(&self, server: &str, ca: Option<&Path>) -> Result<Login> {
+        let host =
+            server.rsplit_once(':').map_or(server, |(host, _)| host).trim_matches(['[', ']']);
+        let trust =
+            self.tls.then(|| client_config(ca, None)).transpose().map_err(anyhow::Error::msg)?;
+        Ok(Login {
+            tls: trust.map(|trust| (trust, host.to_owned())),
+            websocket: self.websocket.then(|| (server.to_owned(), "/".to_owned())),
+            ..Login::default()
+        })
+    }
+}
+
+/// A directory with a certificate for loopback and its key, removed when this is dropped.
+struct Certificate(PathBuf);
+
+impl Certificate {
+    fn create() -> Result<Self> {
+        let path = std::env::temp_dir().join(format!("bruit-{:016x}", rand::random::<u64>()));
+        std::fs::DirBuilder::new().mode(0o700).create(&path)?;
+        let directory = Self(path);
+        let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30 \
+                       -subj /CN=bench -addext subjectAltName=IP:127.0.0.1 -keyout key -out cert";
+        let made =
+            Command::new("openssl").args(request.split(' ')).current_dir(&directory.0).output();
+        let made = made.context("cannot run openssl, which --tls needs")?;
+        ensure!(made.status.success(), "openssl: {}", String::from_utf8_lossy(&made.stderr));
+        Ok(directory)
+    }
+}
+
+impl Drop for Certificate {
+    fn drop(&mut self) {
+        // What is left behind guards nothing.
+        let _ = std::fs::remove_dir_all(&self.0);
+    }
+}
+
+/// One server's port, and how it is reached.
+struct Endpoint {
+    address: SocketAddr,
+    login: Login,
 }
 
 /// The servers under test.
 struct Servers {
-    publishing: SocketAddr,
-    subscribing: SocketAddr,
+    publishing: Endpoint,
+    subscribing: Endpoint,
     pids: Vec<Pid>,
     relays: Vec<Relay>,
 }
@@ -80,7 +138,9 @@ impl Servers {
         ensure!(args.target.len() <= 2, "--target can be given at most twice");
         let resolve = |target: &String| {
             let address = target.to_socket_addrs().map(|mut all| all.next());
-            address.ok().flatten().with_context(|| format!("cannot resolve {target}"))
+            let address =
+                address.ok().flatten().with_context(|| format!("cannot resolve {target}"))?;
+            anyhow::Ok(Endpoint { address, login: args.login(target, args.tls_ca.as_deref())? })
         };
         Ok(Self {
             publishing: resolve(&args.target[0])?,
@@ -96,14 +156,27 @@ impl Servers {
             format!("--io={}", args.common.io),
             format!("--broadcast={}", args.traffic.broadcast),
         ];
+        let certificate = args.tls.then(Certificate::create).transpose()?;
+        let [chain, key] =
+            ["cert", "key"].map(|name| certificate.as_ref().map(|it| it.0.join(name)));
+        flags.extend(chain.iter().map(|path| format!("--client-tls-cert={}", path.display())));
+        flags.extend(key.iter().map(|path| format!("--client-tls-key={}", path.display())));
+        flags.extend(args.websocket.then(|| "--client-websocket=127.0.0.1:0".to_owned()));
+        let endpoint = |relay: &Relay| {
+            let address = relay.address(if args.websocket { "websocket" } else { "client" })?;
+            anyhow::Ok(Endpoint {
+                address,
+                login: args.login(&address.to_string(), chain.as_deref())?,
+            })
+        };
         let mut relays = vec![Relay::start(cpus, &flags)?];
         if args.nodes == 2 {
             flags.push(format!("--seed={}", relays[0].address("listen")?));
             relays.push(Relay::start(cpus, &flags)?);
         }
         Ok(Self {
-            publishing: relays[relays.len() - 1].address("client")?,
-            subscribing: relays[0].address("client")?,
+            publishing: endpoint(&relays[relays.len() - 1])?,
+            subscribing: endpoint(&relays[0])?,
             pids: relays.iter().map(|relay| relay.process.pid()).collect(),
             relays,
         })
@@ -134,20 +207,23 @@ pub fn run(args: &Args) -> Result<()> {
 
     // No other run on the same server shares these subjects.
     let prefix = format!("{:06x}", rand::random::<u32>() >> 8);
-    let _idle = connect_idle(args, servers.subscribing, &prefix)?;
-    await_route(
-        dial(servers.publishing)?,
-        dial(servers.subscribing)?,
-        &format!("{prefix}.probe"),
-        args.traffic.payload,
-    )?;
+    let _idle = connect_idle(args, &servers.subscribing, &prefix)?;
+    let (near, far) = (connect(&servers.publishing)?, connect(&servers.subscribing)?);
+    probe(near, far, &format!("{prefix}.probe"), args.traffic.payload)?;
     let warm_up = args.common.duration.min(WARM_UP);
     load(args, &servers, &format!("{prefix}.w"), "warming up", warm_up)?;
     let Run { subscribers, offered, accepted, elapsed, cpu } =
         load(args, &servers, &format!("{prefix}.m"), "measuring", args.common.duration)?;
 
     let keyed = if args.keyed { "keyed " } else { "" };
-    let title = format!("Through the NATS port: {keyed}messages of {} B", args.traffic.payload);
+    let over = match (args.tls, args.websocket) {
+        (false, false) => "",
+        (true, false) => " over TLS",
+        (false, true) => " over WebSocket",
+        (true, true) => " over WebSocket and TLS",
+    };
+    let title =
+        format!("Through the NATS port{over}: {keyed}messages of {} B", args.traffic.payload);
     let (mut report, mut latency) = (Report::new(title), Latency::default());
     if let Some(io) = servers.relays.first().and_then(|relay| relay.field("io")) {
         report.text("io", "backend", io);
@@ -183,13 +259,14 @@ fn load(
     let subjects = (0..args.subjects).map(|number| format!("{prefix}.{number}")).collect();
     let content = Content { subjects, size: args.traffic.payload, is_keyed: args.keyed };
     let pattern = format!("{prefix}.{}", if args.subjects == 1 { "0" } else { "*" });
+    let Endpoint { address, login } = &servers.subscribing;
     let subscribe =
-        |_| Subscriber::start(dial(servers.subscribing)?, &pattern, args.traffic.origins);
+        |_| Subscriber::start_over(dial(*address)?, login, &pattern, args.traffic.origins);
     let subscribers = (0..args.subscribers).map(subscribe).collect::<Result<Vec<_>>>()?;
 
     let (cpu_before, progress) = (servers.cpu_time()?, Progress::start(step, duration));
     let (start, schedules) =
-        publish(args, servers.publishing, &content, duration, &subscribers, &progress)?;
+        publish(args, &servers.publishing, &content, duration, &subscribers, &progress)?;
     let accepted = schedules.iter().map(Schedule::sent).sum();
     let offered = schedules.iter().map(Schedule::offered).sum();
     let elapsed = (await_deliveries(&subscribers, accepted)? - start).max(duration);
@@ -205,14 +282,14 @@ fn dial(address: SocketAddr) -> Result<TcpStream> {
     Ok(stream)
 }
 
-fn connect(address: SocketAddr) -> Result<Session<TcpStream>> {
-    Ok(Session::open(dial(address)?, &Login::default())?)
+fn connect(server: &Endpoint) -> Result<Session<TcpStream>> {
+    Ok(Session::open(dial(server.address)?, &server.login)?)
 }
 
 /// Their patterns begin like the run's subjects, and one in four has a wildcard.
-fn connect_idle(args: &Args, address: SocketAddr, prefix: &str) -> Result<Vec<Session<TcpStream>>> {
+fn connect_idle(args: &Args, server: &Endpoint, prefix: &str) -> Result<Vec<Session<TcpStream>>> {
     let connect_one = |first| {
-        let mut session = connect(address)?;
+        let mut session = connect(server)?;
         for number in (first..args.subscriptions).step_by(args.connections) {
             let middle = if number % 4 == 3 { "*" } else { "m" };
             session.subscribe(&format!("{prefix}.{middle}.idle{number}"))?;
@@ -230,8 +307,16 @@ pub(super) fn await_route(
     subject: &str,
     size: usize,
 ) -> Result<()> {
-    let (mut sender, mut listener) =
-        (Session::open(near, &Login::default())?, Session::open(far, &Login::default())?);
+    let open = |stream| Session::open(stream, &Login::default());
+    probe(open(near)?, open(far)?, subject, size)
+}
+
+fn probe(
+    mut sender: Session<TcpStream>,
+    mut listener: Session<TcpStream>,
+    subject: &str,
+    size: usize,
+) -> Result<()> {
     let limit = sender.max_payload();
     ensure!(size <= limit, "the server takes at most {limit} bytes in a message");
     listener.subscribe(subject)?;
@@ -253,7 +338,7 @@ pub(super) fn await_route(
 /// Runs the publishers to their end. Returns when they started, and what each has sent.
 fn publish(
     args: &Args,
-    address: SocketAddr,
+    server: &Endpoint,
     content: &Content,
     duration: Duration,
     subscribers: &[Subscriber],
@@ -265,7 +350,14 @@ fn publish(
     let start_one = |origin: u64| {
         let schedule = Schedule::new(start, duration, rate.map(|rate| (rate + origin) / origins));
         let limit = if rate.is_some() { u64::MAX } else { window };
-        Publisher::start_with(dial(address)?, content.clone(), origin as u32, schedule, limit)
+        Publisher::start_over(
+            dial(server.address)?,
+            &server.login,
+            content.clone(),
+            origin as u32,
+            schedule,
+            limit,
+        )
     };
     let publishers = (0..origins).map(start_one).collect::<Result<Vec<_>>>()?;
     while now() < start + duration {

@@ -11,11 +11,10 @@ use anyhow::{Context, Result};
 
 use super::check::{Checker, Stamp, Tally};
 use super::schedule::{Latency, Schedule, now};
-use crate::client::{Login, Session, SessionError};
+use crate::client::{GAP_SUBJECT, Login, Session, SessionError};
 use crate::gossip::Message;
 use crate::time::Tick;
 
-const GAP_SUBJECT: &str = "$BRUIT.gap";
 /// A publisher reads the clock once for about this many bytes.
 const BURST_BYTES: usize = 32 << 10;
 /// How often a publisher reads its connection, where the server's pings wait for an answer.
@@ -68,7 +67,19 @@ impl Publisher {
         schedule: Schedule,
         limit: u64,
     ) -> Result<Self> {
-        let session = Session::open(stream.try_clone()?, &Login::default())?;
+        Self::start_over(stream, &Login::default(), content, origin, schedule, limit)
+    }
+
+    /// As [`Publisher::start_with`], over the transport that `login` asks for.
+    pub fn start_over(
+        stream: TcpStream,
+        login: &Login,
+        content: Content,
+        origin: u32,
+        schedule: Schedule,
+        limit: u64,
+    ) -> Result<Self> {
+        let session = Session::open(stream.try_clone()?, login)?;
         let state = Arc::new(PublisherState { limit: limit.into(), ..PublisherState::default() });
         let shared = Arc::clone(&state);
         let work = move || publish(session, &content, origin, schedule, &shared);
@@ -214,7 +225,17 @@ impl Seen {
 impl Subscriber {
     /// Subscribes to `pattern` and to gap notices. Publishers are numbered `0..origins`.
     pub fn start(stream: TcpStream, pattern: &str, origins: u32) -> Result<Self> {
-        let mut session = Session::open(stream.try_clone()?, &Login::default())?;
+        Self::start_over(stream, &Login::default(), pattern, origins)
+    }
+
+    /// As [`Subscriber::start`], over the transport that `login` asks for.
+    pub fn start_over(
+        stream: TcpStream,
+        login: &Login,
+        pattern: &str,
+        origins: u32,
+    ) -> Result<Self> {
+        let mut session = Session::open(stream.try_clone()?, login)?;
         session.subscribe(pattern)?;
         session.subscribe(GAP_SUBJECT)?;
         session.confirm()?;

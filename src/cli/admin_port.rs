@@ -6,7 +6,7 @@ use anyhow::Context;
 use serde::de::DeserializeOwned;
 
 use super::Usage;
-use crate::admin::{DEFAULT_ADDRESS, fetch_status};
+use crate::admin::{DEFAULT_ADDRESS, fetch};
 
 #[derive(clap::Args)]
 pub struct AdminPort {
@@ -18,6 +18,10 @@ pub struct AdminPort {
 
 impl AdminPort {
     pub fn status<T: DeserializeOwned>(&self) -> anyhow::Result<T> {
+        self.get("/status")
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
         let name = self.admin.trim_start_matches("http://").trim_end_matches('/');
         let addresses: Vec<SocketAddr> = match name.to_socket_addrs() {
             Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => {
@@ -25,6 +29,6 @@ impl AdminPort {
             }
             addresses => addresses.with_context(|| format!("cannot resolve {name}"))?.collect(),
         };
-        fetch_status(&addresses)
+        fetch(&addresses, path)
     }
 }

@@ -2,6 +2,7 @@
 
 mod admin_port;
 mod ban;
+mod clients;
 mod config;
 mod dht;
 mod doctor;
@@ -10,8 +11,10 @@ mod keygen;
 mod logs;
 mod magnet;
 mod memory;
+mod payloads;
 mod publish;
 mod remote;
+mod request;
 mod run;
 mod secrets;
 mod signals;
@@ -46,6 +49,10 @@ enum Command {
     Pub(publish::Args),
     /// Print the payload of each message on a subject as a line
     Sub(subscribe::Args),
+    /// Publish a request, and print the answers
+    Request(request::Args),
+    /// List a running node's clients
+    Clients(clients::Args),
     /// Show a running node's state, neighbours and drops
     Status(status::Args),
     /// Watch a running node on a live dashboard
@@ -82,6 +89,8 @@ impl Command {
             Self::Keygen(args) => keygen::run(&args),
             Self::Pub(args) => publish::run(args),
             Self::Sub(args) => subscribe::run(args),
+            Self::Request(args) => request::run(args),
+            Self::Clients(args) => clients::run(&args),
             Self::Status(args) => status::run(&args),
             Self::Top(args) => top::run(args),
             Self::Doctor(args) => doctor::run(&args),

@@ -12,8 +12,9 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::Usage;
+use super::payloads::{Envelope, check_size};
 use super::remote::Remote;
-use crate::client::{self, Session, SessionError};
+use crate::client::{Session, SessionError};
 use crate::gossip::Message;
 
 const READ_SIZE: usize = 256 << 10;
@@ -21,8 +22,8 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// Where to publish, such as orders.eu.new
-    subject: String,
+    #[command(flatten)]
+    envelope: Envelope,
     /// The payload. Without it, each line of stdin is a message
     message: Option<OsString>,
     /// An idempotency key: subscribers get one message for each subject and key
@@ -36,30 +37,33 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: Args) -> anyhow::Result<()> {
-    if !client::is_subject(args.subject.as_bytes()) {
-        let reason = format!("{:?} is not a subject without wildcards, such as a.b", args.subject);
-        return Err(Usage(reason).into());
+    let headers = args.envelope.headers(args.key.as_deref())?;
+    let blank = Message::new(&args.envelope.subject, b"").with_headers(&headers);
+    if args.message.is_none() && blank.header("Nats-Msg-Id").is_some() {
+        return Err(Usage(
+            "with one Nats-Msg-Id, every line but the first would be dropped".into(),
+        )
+        .into());
     }
-    if args.key.as_ref().is_some_and(|key| !client::is_key(key.as_bytes())) {
-        return Err(Usage("--key: expected visible ASCII characters".to_owned()).into());
-    }
-    let mut session = args.remote.connect()?;
+    let (mut session, server) = args.remote.connect()?;
     let Some(payload) = &args.message else {
-        let mut lines = Lines { args: &args, session, sent: 0, confirmed: 0, marks: [].into() };
-        return lines.publish_stdin().with_context(|| {
-            format!("{} has confirmed {} lines", args.remote.server(), lines.confirmed)
-        });
+        let (is_raw, marks) = (args.raw, VecDeque::new());
+        let mut lines = Lines { blank, is_raw, session, sent: 0, confirmed: 0, marks };
+        let published = lines.publish_stdin();
+        return published
+            .with_context(|| format!("{server} has confirmed {} lines", lines.confirmed));
     };
-    let (len, limit) = (payload.len(), session.max_payload());
-    ensure!(len <= limit, "the message has {len} bytes, and the server takes at most {limit}");
-    let key = args.key.as_deref().unwrap_or_default().as_bytes();
-    session.publish(&Message::new(&args.subject, payload.as_bytes()).with_key(key))?;
-    Ok(session.confirm()?)
+    let message = Message { payload: payload.as_bytes(), ..blank };
+    check_size(&message, session.max_payload())?;
+    session.publish(&message)?;
+    session.confirm().with_context(|| format!("{server} has not confirmed the message"))
 }
 
 /// Lines on their way. Nothing waits for an answer until the input has ended.
 struct Lines<'a> {
-    args: &'a Args,
+    /// Each line's subject and headers.
+    blank: Message<'a>,
+    is_raw: bool,
     session: Session<TcpStream>,
     sent: u64,
     confirmed: u64,
@@ -109,15 +113,19 @@ impl Lines<'_> {
 
     #[inline]
     fn send(&mut self, mut line: &[u8]) -> anyhow::Result<()> {
-        if !self.args.raw {
+        if !self.is_raw {
             line = line.strip_suffix(b"\r").unwrap_or(line);
             if self.sent == 0 {
                 line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line);
             }
         }
         let (number, limit) = (self.sent + 1, self.session.max_payload());
-        ensure!(line.len() <= limit, "line {number} is over the server's limit of {limit} bytes");
-        self.session.publish(&Message::new(&self.args.subject, line))?;
+        let message = Message { payload: line, ..self.blank };
+        ensure!(
+            message.size() <= limit,
+            "line {number} is over the server's limit of {limit} bytes"
+        );
+        self.session.publish(&message)?;
         self.sent = number;
         Ok(())
     }

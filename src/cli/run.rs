@@ -95,7 +95,10 @@ impl Process {
             counters: Box::new(logs.clone()),
             reload_error: Mutex::new(None),
         });
-        server.map(|server| admin.serve(server)).transpose().context("cannot start a thread")?;
+        server
+            .map(|server| admin.serve(server, &config.admin))
+            .transpose()
+            .context("cannot start a thread")?;
         socket.serve(admin.clone()).context("cannot start a thread")?;
         let process = Self { sources, config, logs, admin };
         process.announce()?;
@@ -113,6 +116,7 @@ impl Process {
             shards = status.shards.len(),
             listen = port("listen"),
             client = port("client"),
+            websocket = port("websocket"),
             admin = port("admin"),
             dht = port("dht"),
             dlt = port("dlt"),

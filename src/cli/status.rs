@@ -53,7 +53,7 @@ fn services(status: &Status) -> Option<String> {
 }
 
 /// Lays rows of cells out in columns.
-fn aligned(rows: &[Vec<String>]) -> String {
+pub(super) fn aligned(rows: &[Vec<String>]) -> String {
     let rows: Vec<Vec<String>> =
         rows.iter().map(|row| row.iter().map(|cell| printable(cell)).collect()).collect();
     let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len))
@@ -129,6 +129,7 @@ fn summary(status: &Status) -> Vec<Vec<String>> {
             ),
         ),
         ("clients", clients(status).unwrap_or_default()),
+        ("message keys", keys_held(status).unwrap_or_default()),
         ("bans", listed(bans)),
         ("reload failed", status.reload_error.clone().unwrap_or_default()),
     ]
@@ -136,6 +137,12 @@ fn summary(status: &Status) -> Vec<Vec<String>> {
     .filter(|(_, value)| !value.is_empty())
     .map(|(name, value)| vec![name.to_owned(), value])
     .collect()
+}
+
+fn keys_held(status: &Status) -> Option<String> {
+    let seconds = *status.gauges.get("key_window_seconds")?;
+    (seconds > 0.0 || status.counter("shard_early_key_evictions") > 0)
+        .then(|| format!("remembered for {}", units::span(seconds)))
 }
 
 fn clients(status: &Status) -> Option<String> {

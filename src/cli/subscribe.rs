@@ -1,11 +1,12 @@
 //! `bruit sub`: prints each payload as a line.
 
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 
 use anyhow::Context;
 
 use super::Usage;
 use super::exit::printable;
+use super::payloads::Printer;
 use super::remote::Remote;
 use crate::client::{self, GAP_SUBJECT, SessionError};
 use crate::gossip::{Gap, subject::RESERVED_PREFIX};
@@ -17,6 +18,9 @@ pub(super) struct Args {
     /// Exit after this many messages
     #[arg(long, short = 'n', value_name = "N")]
     count: Option<u64>,
+    /// Print each message's subject and a space before its payload
+    #[arg(long)]
+    subjects: bool,
     #[command(flatten)]
     remote: Remote,
 }
@@ -26,8 +30,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
         let reason = format!("{:?} is not a subject pattern such as orders.>", args.subject);
         return Err(Usage(reason).into());
     }
-    let server = args.remote.server();
-    let mut session = args.remote.connect()?;
+    let (mut session, server) = args.remote.connect()?;
     // Only a subscription that names the notices keeps the server from closing at a gap.
     session.subscribe(GAP_SUBJECT)?;
     match session.confirm() {
@@ -40,10 +43,8 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
     session.ping();
     session.flush()?;
 
-    let mut stdout = std::io::stdout().lock();
-    let is_terminal = stdout.is_terminal();
     let (mut left, mut is_subscribed) = (args.count.unwrap_or(u64::MAX), false);
-    let mut lines = Vec::new();
+    let mut printer = Printer::new(args.subjects);
     while left > 0 || !is_subscribed {
         let received = session.receive_each(|sid, message| {
             let shown = || printable(&String::from_utf8_lossy(message.payload));
@@ -57,19 +58,13 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
                 return;
             }
             left -= 1;
-            if is_terminal {
-                lines.extend_from_slice(shown().as_bytes());
-            } else {
-                lines.extend_from_slice(message.payload);
-            }
-            lines.push(b'\n');
+            printer.push(&message);
         });
         if !is_subscribed && received.is_ok() && session.unanswered_pings() == 0 {
             is_subscribed = true;
             say(&format!("subscribed to {} on {server}", args.subject));
         }
-        stdout.write_all(&lines)?;
-        lines.clear();
+        printer.flush()?;
         if left > 0 || !is_subscribed {
             received.with_context(|| server.to_owned())?;
         }

@@ -27,19 +27,32 @@ choice! {
 settings! {
     /// The port on which applications speak the NATS protocol.
     pub struct Config {
-        /// Where NATS clients connect. Anything but loopback needs a token file or a users file.
+        /// Where NATS clients connect. Anything but loopback needs TLS and credentials.
         client: Option<SocketAddr> = Some((Ipv4Addr::LOCALHOST, 4222).into()),
+        /// Where NATS clients connect over WebSocket, with the same TLS and credentials.
+        client_websocket: Option<SocketAddr> = None,
+        /// A web page whose scripts may use the WebSocket port, such as https://app.example.com,
+        /// or * for any. With none, only pages from loopback may.
+        client_websocket_origin: Vec<String> = Vec::new(),
+        /// Allows a port off loopback without TLS.
+        client_plaintext: bool = false,
+        /// Allows a port off loopback to admit clients without credentials.
+        client_anonymous: bool = false,
         /// The HOST:PORT at which clients reach this node. Its neighbours pass that on to their own
         /// clients, which fail over to it. Port 0 stands for the port that it listens on.
         client_advertise: Option<String> = None,
         /// Tokens, one a line. Each admits a client with full rights.
         client_token_file: Option<PathBuf> = None,
-        /// Users with passwords, permissions and quotas, in TOML.
+        /// Users with their logins, permissions and quotas, in TOML.
         client_users_file: Option<PathBuf> = None,
         /// A certificate chain in PEM. With it, clients must use TLS.
         client_tls_cert: Option<PathBuf> = None,
         /// The certificate's private key in PEM.
         client_tls_key: Option<PathBuf> = None,
+        /// Certificate authorities in PEM. With it, clients must show a certificate from one.
+        client_tls_ca: Option<PathBuf> = None,
+        /// Whether TLS begins before the greeting. Clients must be set to expect that.
+        client_tls_first: bool = false,
         /// The most clients on one shard.
         client_max_connections: usize = 65_536 => 1..=1 << 24,
         /// The most subscriptions on one connection.
@@ -74,20 +87,41 @@ impl Config {
         let invalid = |name: &str, reason: &str| {
             Err(Invalid { name: name.to_owned(), reason: reason.to_owned() })
         };
-        let is_open = self.client_token_file.is_none() && self.client_users_file.is_none();
-        if is_open && self.client.is_some_and(|at| !at.ip().to_canonical().is_loopback()) {
-            let reason = "anything but loopback needs --client-token-file or --client-users-file";
-            return invalid("client", reason);
-        }
         match (&self.client_tls_cert, &self.client_tls_key) {
             (Some(_), None) => return invalid("client_tls_cert", "needs --client-tls-key too"),
             (None, Some(_)) => return invalid("client_tls_key", "needs --client-tls-cert too"),
+            (None, None) if self.client_tls_ca.is_some() => {
+                return invalid("client_tls_ca", "needs --client-tls-cert");
+            }
+            (None, None) if self.client_tls_first => {
+                return invalid("client_tls_first", "needs --client-tls-cert");
+            }
             _ => {}
+        }
+        if let Some(port) = self.exposed_port() {
+            let logins = [&self.client_token_file, &self.client_users_file, &self.client_tls_ca];
+            if logins.iter().all(|file| file.is_none()) && !self.client_anonymous {
+                let reason = "anything but loopback needs --client-token-file, \
+                              --client-users-file or --client-tls-ca, or else --client-anonymous true";
+                return invalid(port, reason);
+            }
+            if self.client_tls_cert.is_none() && !self.client_plaintext {
+                let reason = "anything but loopback needs --client-tls-cert and --client-tls-key, \
+                              or else --client-plaintext true";
+                return invalid(port, reason);
+            }
         }
         if self.advertised(u16::MAX).is_some_and(|address| !is_reachable(&address)) {
             return invalid("client_advertise", "expected a HOST:PORT that clients can dial");
         }
         Ok(())
+    }
+
+    /// The setting of a port that other hosts can reach, if there is one.
+    pub(super) fn exposed_port(&self) -> Option<&'static str> {
+        let is_exposed = |at: SocketAddr| !at.ip().to_canonical().is_loopback();
+        let ports = [("client", self.client), ("client_websocket", self.client_websocket)];
+        ports.into_iter().find(|(_, at)| at.is_some_and(is_exposed)).map(|(name, _)| name)
     }
 
     /// The address to advertise, if any, for a node that listens for clients on `port`.

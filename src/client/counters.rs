@@ -27,6 +27,8 @@ counters! {
         quota,
         /// A subscriber was catching up.
         subscriber,
+        /// There was no memory yet for the message that it had begun to send.
+        memory,
     }
 }
 
@@ -65,6 +67,12 @@ counters! {
         unauthorized,
         /// TLS failed, or was not used.
         tls,
+        /// Its WebSocket upgrade was refused, or a frame was malformed.
+        websocket,
+        /// Its handshake or password could not be checked in time.
+        login_backlog,
+        /// It held memory for input that others needed.
+        input_memory,
         /// It fell too far behind.
         slow_consumer,
         /// It may have lost messages, and did not listen for gaps.

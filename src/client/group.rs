@@ -1,12 +1,14 @@
 //! Messages that follow each other to the same subscribers are written out together.
 
-use super::text;
+use super::text::{self, Headers};
 use crate::gossip::Message;
 
 /// The most messages in a group.
 pub(super) const MAX_GROUP: usize = 32;
 /// A group takes no more once it is this long, so that it stays in the cache.
 const FULL_LEN: usize = 16 << 10;
+/// And once its copies for all subscribers are this long, so that the accounts can keep up.
+const FULL_COPIES_LEN: usize = 4 << 20;
 /// For longer messages, one more copy costs more than writing each line again.
 const MAX_STENCILLED_LEN: usize = 512;
 
@@ -28,8 +30,8 @@ impl Extent {
     }
 
     #[inline]
-    pub fn is_full(&self) -> bool {
-        self.count == MAX_GROUP || self.len >= FULL_LEN
+    pub fn is_full(&self, subscribers: usize) -> bool {
+        self.count == MAX_GROUP || self.len >= FULL_LEN || self.len * subscribers >= FULL_COPIES_LEN
     }
 
     #[inline]
@@ -56,8 +58,8 @@ impl Extent {
 pub(super) struct Stencil {
     bytes: Vec<u8>,
     sid_starts: Vec<usize>,
-    /// The number of messages, the length of the sid, and whether headers were wanted.
-    form: Option<(usize, usize, bool)>,
+    /// The number of messages, the length of the sid, and how headers were wanted.
+    form: Option<(usize, usize, Headers)>,
 }
 
 impl Stencil {
@@ -72,14 +74,14 @@ impl Stencil {
         &mut self,
         messages: &[Message<'_>],
         sid: &[u8],
-        has_headers: bool,
+        style: Headers,
         out: &mut Vec<u8>,
     ) {
-        let form = Some((messages.len(), sid.len(), has_headers));
+        let form = Some((messages.len(), sid.len(), style));
         if std::mem::replace(&mut self.form, form) != form {
             self.bytes.clear();
             self.sid_starts.clear();
-            let write = |message| text::write_delivery(message, sid, has_headers, &mut self.bytes);
+            let write = |message| text::write_delivery(message, sid, style, &mut self.bytes);
             self.sid_starts.extend(messages.iter().map(write));
         }
         let start = out.len();

@@ -1,5 +1,7 @@
 //! What the server needs from whoever drives it.
 
+use std::io::IoSlice;
+
 use crate::dedup::Key;
 use crate::gossip::{Message, Producer, PublishError};
 use crate::io::StreamId;
@@ -10,20 +12,24 @@ pub trait Wires {
     fn output(&mut self, stream: StreamId) -> Option<&mut Vec<u8>>;
     /// The queued bytes that have not left yet.
     fn unsent(&self, stream: StreamId) -> usize;
-    /// Asks for a turn when the queue is empty.
+    /// Whether the queue is empty, and the socket was not full when last tried.
+    fn is_writable(&self, stream: StreamId) -> bool;
+    /// Writes past the queue of a writable connection, and says how much was taken.
+    fn send(&mut self, stream: StreamId, parts: &[IoSlice<'_>]) -> usize;
+    /// Asks for a turn when the connection is writable.
     fn notify_drained(&mut self, stream: StreamId);
     /// Stops or restarts reading.
     fn set_paused(&mut self, stream: StreamId, is_paused: bool);
     /// Closes the connection once its queue has left.
     fn close(&mut self, stream: StreamId);
+    /// Closes the connection at once.
+    fn abort(&mut self, stream: StreamId);
 }
 
 /// The connections and the cluster.
 pub trait Host {
     /// The connections.
     fn wires(&mut self) -> &mut impl Wires;
-    /// Whether the shard has subscribers that are not clients.
-    fn has_other_subscribers(&self) -> bool;
     /// Hashes the key of a message that is about to be published, and starts its look-up.
     fn key(&self, message: &Message<'_>) -> Option<Key>;
     /// Hands a message to the cluster, with what [`Host::key`] made of it. False means that

@@ -1,16 +1,20 @@
 //! Finds the subscriptions that match a subject, in time that does not depend on the others.
 //!
 //! Patterns with wildcards form a tree with an edge for each token. A pattern without any is a
-//! single edge from a root of its own, so it is found with one look-up. All edges share one table.
+//! single edge from a root of its own, so it is found with one look-up. Edges are hashed into a
+//! fixed number of tables, so that none takes long to grow.
 
 use hashbrown::HashTable;
-use slab::Slab;
 use smallvec::SmallVec;
 
+use super::arena::Arena;
 use crate::gossip::{Subjects, subject};
 
 const LITERAL_ROOT: u32 = 0;
 const WILDCARD_ROOT: u32 = 1;
+const TABLES: usize = 64;
+/// What an entry takes in a hash table that is half full.
+pub(super) const ENTRY_BYTES: usize = 10;
 
 #[derive(Default)]
 struct Node {
@@ -24,6 +28,10 @@ struct Node {
 }
 
 impl Node {
+    fn spilled_bytes(&self) -> usize {
+        if self.token.spilled() { self.token.len() } else { 0 }
+    }
+
     fn wildcard_link(&mut self, token: &[u8]) -> Option<&mut Option<u32>> {
         match token {
             b"*" => Some(&mut self.any_one),
@@ -41,22 +49,24 @@ pub(crate) struct Place {
 }
 
 pub(crate) struct Index {
-    nodes: Slab<Node>,
-    edges: HashTable<u32>,
+    nodes: Arena<Node>,
+    edges: [HashTable<u32>; TABLES],
     hasher: ahash::RandomState,
+    /// Of the tokens that are too long to lie in their nodes.
     token_bytes: usize,
 }
 
 impl Index {
     pub fn new() -> Self {
-        let roots = [LITERAL_ROOT, WILDCARD_ROOT].map(|root| (root as usize, Node::default()));
-        let nodes = roots.into_iter().collect();
-        Self { nodes, edges: HashTable::new(), hasher: ahash::RandomState::new(), token_bytes: 0 }
+        let mut nodes = Arena::default();
+        assert_eq!([(); 2].map(|()| nodes.insert(Node::default())), [LITERAL_ROOT, WILDCARD_ROOT]);
+        let edges = std::array::from_fn(|_| HashTable::new());
+        Self { nodes, edges, hasher: ahash::RandomState::new(), token_bytes: 0 }
     }
 
     /// Roughly the memory that the patterns take.
     pub fn bytes(&self) -> usize {
-        self.edges.len() * size_of::<Node>() + self.token_bytes
+        (self.nodes.len() - 2) * (size_of::<Node>() + ENTRY_BYTES) + self.token_bytes
     }
 
     /// Adds `member` under a well-formed `pattern`.
@@ -66,14 +76,14 @@ impl Index {
         } else {
             subject::tokens(pattern).fold(WILDCARD_ROOT, |node, token| self.grow(node, token))
         };
-        let members = &mut self.nodes[node as usize].members;
+        let members = &mut self.nodes[node].members;
         members.push(member);
         Place { node, position: members.len() as u32 - 1 }
     }
 
     /// Removes the member at `place`, and returns the one that has moved there, if any.
     pub fn remove(&mut self, place: Place) -> Option<u32> {
-        let members = &mut self.nodes[place.node as usize].members;
+        let members = &mut self.nodes[place.node].members;
         members.swap_remove(place.position as usize);
         let moved = members.get(place.position as usize).copied();
         self.prune(place.node);
@@ -83,9 +93,9 @@ impl Index {
     /// The pattern under which the member at `place` was added.
     pub fn pattern(&self, place: Place) -> Vec<u8> {
         let path = std::iter::successors(Some(place.node), |node| {
-            Some(self.nodes[*node as usize].parent).filter(|parent| *parent > WILDCARD_ROOT)
+            Some(self.nodes[*node].parent).filter(|parent| *parent > WILDCARD_ROOT)
         });
-        let mut tokens: Vec<_> = path.map(|node| &self.nodes[node as usize].token[..]).collect();
+        let mut tokens: Vec<_> = path.map(|node| &self.nodes[node].token[..]).collect();
         tokens.reverse();
         tokens.join(&b'.')
     }
@@ -94,9 +104,9 @@ impl Index {
     #[inline]
     pub fn find(&self, subject: &[u8], found: &mut Vec<u32>) {
         if let Some(node) = self.child(LITERAL_ROOT, subject) {
-            found.extend_from_slice(&self.nodes[node as usize].members);
+            found.extend_from_slice(&self.nodes[node].members);
         }
-        if self.nodes[WILDCARD_ROOT as usize].children > 0 {
+        if self.nodes[WILDCARD_ROOT].children > 0 {
             self.walk(WILDCARD_ROOT, subject, found);
         }
     }
@@ -114,7 +124,7 @@ impl Index {
             let overlaps = if node.parent == LITERAL_ROOT {
                 open.iter().any(|pattern| node.token.starts_with(&pattern[..pattern.len() - 1]))
             } else {
-                subjects.overlaps(&self.pattern(Place { node: id as u32, position: 0 }))
+                subjects.overlaps(&self.pattern(Place { node: id, position: 0 }))
             };
             found.extend_from_slice(if overlaps { &node.members } else { &[] });
         }
@@ -122,9 +132,9 @@ impl Index {
 
     /// The depth is bounded by the number of tokens that a subject can hold.
     fn walk(&self, id: u32, subject: &[u8], found: &mut Vec<u32>) {
-        let node = &self.nodes[id as usize];
+        let node = &self.nodes[id];
         if let Some(rest) = node.any_rest {
-            found.extend_from_slice(&self.nodes[rest as usize].members);
+            found.extend_from_slice(&self.nodes[rest].members);
         }
         if node.children == u32::from(node.any_rest.is_some()) {
             return;
@@ -133,35 +143,37 @@ impl Index {
         for next in [self.child(id, &subject[..len]), node.any_one].into_iter().flatten() {
             match subject.get(len + 1..) {
                 Some(rest) => self.walk(next, rest, found),
-                None => found.extend_from_slice(&self.nodes[next as usize].members),
+                None => found.extend_from_slice(&self.nodes[next].members),
             }
         }
     }
 
     #[inline]
     fn child(&self, parent: u32, token: &[u8]) -> Option<u32> {
-        if self.nodes[parent as usize].children == 0 {
+        if self.nodes[parent].children == 0 {
             return None;
         }
         let is_it = |id: &u32| {
-            let node = &self.nodes[*id as usize];
+            let node = &self.nodes[*id];
             node.parent == parent && node.token[..] == *token
         };
-        self.edges.find(self.hasher.hash_one((parent, token)), is_it).copied()
+        let hash = self.hasher.hash_one((parent, token));
+        self.edges[table_of(hash)].find(hash, is_it).copied()
     }
 
     fn grow(&mut self, parent: u32, token: &[u8]) -> u32 {
         if let Some(child) = self.child(parent, token) {
             return child;
         }
-        let id = self.nodes.insert(Node { parent, token: token.into(), ..Node::default() }) as u32;
+        let id = self.nodes.insert(Node { parent, token: token.into(), ..Node::default() });
         let hash = |id: &u32| {
-            let node = &self.nodes[*id as usize];
+            let node = &self.nodes[*id];
             self.hasher.hash_one((node.parent, &node.token[..]))
         };
-        self.edges.insert_unique(hash(&id), id, hash);
-        self.token_bytes += token.len();
-        let parent = &mut self.nodes[parent as usize];
+        let own = hash(&id);
+        self.edges[table_of(own)].insert_unique(own, id, hash);
+        self.token_bytes += self.nodes[id].spilled_bytes();
+        let parent = &mut self.nodes[parent];
         parent.children += 1;
         if let Some(link) = parent.wildcard_link(token) {
             *link = Some(id);
@@ -171,19 +183,29 @@ impl Index {
 
     fn prune(&mut self, mut id: u32) {
         let is_bare = |node: &Node| node.children == 0 && node.members.is_empty();
-        while id > WILDCARD_ROOT && is_bare(&self.nodes[id as usize]) {
-            let node = self.nodes.remove(id as usize);
+        while id > WILDCARD_ROOT && is_bare(&self.nodes[id]) {
+            let node = self.nodes.remove(id);
             let hash = self.hasher.hash_one((node.parent, &node.token[..]));
-            if let Ok(edge) = self.edges.find_entry(hash, |child| *child == id) {
+            let table = &mut self.edges[table_of(hash)];
+            if let Ok(edge) = table.find_entry(hash, |child| *child == id) {
                 edge.remove();
             }
-            self.token_bytes -= node.token.len();
+            if table.is_empty() && table.capacity() > 64 {
+                *table = HashTable::new();
+            }
+            self.token_bytes -= node.spilled_bytes();
             id = node.parent;
-            let parent = &mut self.nodes[id as usize];
+            let parent = &mut self.nodes[id];
             parent.children -= 1;
             if let Some(link) = parent.wildcard_link(&node.token) {
                 *link = None;
             }
         }
     }
+}
+
+/// A table uses a hash's lowest bits and its highest seven.
+#[inline]
+fn table_of(hash: u64) -> usize {
+    (hash >> 40) as usize % TABLES
 }

@@ -4,16 +4,22 @@
 //! All shards share one `Access`.
 #![forbid(unsafe_code)]
 
-mod access;
+mod arena;
+mod auth;
+mod backlog;
 mod config;
 mod connection;
 mod counters;
+mod end;
+mod files;
 mod group;
 mod host;
 mod index;
+mod inlet;
+mod listing;
 mod outlet;
+mod pacing;
 mod parser;
-mod patience;
 mod pongs;
 mod refusal;
 mod rig;
@@ -23,21 +29,33 @@ mod subscriptions;
 #[cfg(test)]
 mod tests;
 mod text;
-mod tls;
+mod transport;
+mod workers;
 
-pub(crate) use access::{Access, read_secrets};
+pub(crate) use auth::Access;
 pub use config::{Config, OnGap};
 pub(crate) use counters::Tally;
+pub(crate) use files::read_secrets;
 pub(crate) use host::{Host, Wires};
 pub(crate) use index::{Index, Place};
-pub(crate) use patience::Bystanders;
+pub use listing::{ClientStatus, SubscriptionStatus, Volume};
+pub(crate) use pacing::{Bystanders, Credit, Pacer};
 #[doc(hidden)]
 pub use rig::fuzz;
-pub(crate) use server::{About, Server};
+pub(crate) use server::{Incident, Server, Shared};
 #[doc(hidden)]
 pub use session::{Login, Session, SessionError};
 pub(crate) use text::{header_key, is_key, is_pattern, is_subject};
-pub(crate) use tls::trusting;
+#[doc(hidden)]
+pub use transport::client_config;
+pub(crate) use workers::Workers;
 
 /// Where subscribers find gap notices, as JSON.
 pub const GAP_SUBJECT: &str = "$BRUIT.gap";
+/// How clients begin the subjects on which they await answers.
+pub(crate) const INBOX_PREFIX: &str = "_INBOX.";
+
+/// A subject for answers that nobody else uses.
+pub(crate) fn new_inbox() -> String {
+    format!("{INBOX_PREFIX}{:032x}", rand::random::<u128>())
+}

@@ -1,28 +1,29 @@
-//! What is waiting to be sent to each client, and what happens when that grows.
+//! The way out to each client, and the accounts that bound what waits there.
 //!
-//! Output is written straight into the host's queue while that is short. Beyond that it waits here
-//! in chunks of whole messages, so that a slow consumer can be cut off between two messages.
-//!
-//! A subscriber that has filled half of its allowance holds publishers back, but only on credit:
-//! it earns the time by reading, and can save up no more than the stall time. So one that has
-//! stopped has usually run out of credit before it is far enough behind to matter. One that is
-//! merely slower is limited by the shard's [`Patience`].
+//! Output is written straight into the host's queue while that is short. Beyond that, and for TLS
+//! and WebSocket, it waits in a [`Backlog`] and is fed on as the client takes it.
 
-use std::collections::VecDeque;
-use std::time::Duration;
+use std::io::IoSlice;
 
-use super::patience::{Bystanders, Patience};
-use super::tls::Tls;
+use super::backlog::{Backlog, Bodies, SpareChunks, Tail};
+use super::pacing::{Credit, Pacer};
+use super::transport::Transport;
 use super::{Config, Wires};
 use crate::io::StreamId;
 use crate::time::Tick;
 
-/// A queue up to this long is not worth keeping accounts for.
+/// A queue up to this long is not worth keeping accounts for, unless there are very many.
 const NEGLIGIBLE: usize = 16 << 10;
 /// The most that is put into the host's queue at once.
 const MAX_DIRECT: usize = 1 << 20;
-const CHUNK: usize = 64 << 10;
-const SPARE_CHUNKS: usize = 32;
+/// The most that the host's queues of all clients that are behind should hold together.
+const MAX_STAGED: usize = 32 << 20;
+/// Sealed at once, so that the copies stay in the cache. It is also the longest WebSocket frame.
+const SEALED_AT_ONCE: usize = 64 << 10;
+/// The backlog that one turn sends, over all clients.
+const TURN_BYTES: usize = 4 << 20;
+/// A backlog this short is sent even when the turn has had its fill, so that no `PONG` waits.
+const URGENT: usize = 512;
 
 /// How a client is coping with what it is sent.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,218 +35,299 @@ pub(super) enum Pressure {
     Overflow,
 }
 
-#[derive(Default)]
-struct Chunk {
-    bytes: Vec<u8>,
-    writes: u64,
-}
-
 /// The limits and accounts that all outlets of a shard share.
-pub(super) struct Budget {
+pub(super) struct Outflow {
     max_pending: usize,
     max_total: usize,
+    /// The lesser of that and what the node's budget leaves.
+    pub limit: usize,
+    negligible: usize,
     direct: usize,
-    stall_time: Duration,
-    stall_rate: f64,
-    /// The sum of what the watched outlets have pending.
-    pub total: usize,
+    /// The sum of the watched outlets' own memory.
+    own: usize,
+    pub bodies: Bodies,
+    /// What this turn may still send of backlogs.
+    pub allowance: usize,
     /// The outlets that need [`Outlet::feed`] in each turn.
     pub watched: Vec<StreamId>,
     /// Whether any outlet is holding publishers back.
     pub is_held: bool,
-    /// Whether one was at the end of the last turn.
-    pub was_held: bool,
-    pub patience: Patience,
-    spare: Vec<Vec<u8>>,
+    pub pacer: Pacer,
+    spares: SpareChunks,
 }
 
-impl Budget {
-    pub fn new(config: &Config, bystanders: Bystanders) -> Self {
-        Self {
+impl Outflow {
+    pub fn new(config: &Config, pacer: Pacer) -> Self {
+        let mut outflow = Self {
             max_pending: config.client_max_pending.0,
             max_total: config.client_total_pending.0,
-            direct: MAX_DIRECT.min(config.client_max_pending.0 / 4),
-            stall_time: config.client_stall_time,
-            stall_rate: config.client_stall_rate.0 as f64,
-            total: 0,
+            limit: 0,
+            negligible: 0,
+            direct: 0,
+            own: 0,
+            bodies: Bodies::default(),
+            allowance: 0,
             watched: Vec::new(),
             is_held: false,
-            was_held: false,
-            patience: Patience::new(config.client_stall_time, bystanders),
-            spare: Vec::new(),
-        }
+            pacer,
+            spares: SpareChunks::default(),
+        };
+        outflow.plan(usize::MAX, 0);
+        outflow
     }
 
-    /// Whether an outlet with `pending` bytes may not have `len` more.
+    /// Sets the limits for a turn in which `connections` may hold `room` bytes.
+    pub fn plan(&mut self, room: usize, connections: usize) {
+        self.limit = self.max_total.min(room);
+        let share = |count: usize| MAX_STAGED.min(self.limit / 4) / count.max(1);
+        self.negligible = NEGLIGIBLE.min(share(connections));
+        self.direct = share(self.watched.len()).clamp(NEGLIGIBLE, MAX_DIRECT);
+        self.direct = self.direct.min(Pacer::slack(self.max_pending));
+        self.allowance = TURN_BYTES;
+    }
+
+    /// The memory that waits for clients.
+    #[inline]
+    pub fn total(&self) -> usize {
+        self.own + self.bodies.bytes()
+    }
+
+    /// Whether the shard as a whole is far behind.
+    #[inline]
+    fn is_tight(&self) -> bool {
+        self.total() > self.limit / 2
+    }
+
+    /// Whether an outlet with `pending` bytes may not have `len` more. The end of the turn cuts the
+    /// worst readers off when the shard is over its limit, so that is only a backstop here.
     #[inline]
     fn refuses(&self, pending: usize, len: usize) -> bool {
-        let is_above_mean = || pending + len >= self.total / self.watched.len().max(1);
-        pending > self.max_pending || (self.total > self.max_total && is_above_mean())
+        let is_above_mean = || pending + len >= self.own / self.watched.len().max(1);
+        pending > self.max_pending
+            || (self.own > self.limit + self.limit / 8 && pending > 0 && is_above_mean())
     }
+}
+
+/// What a connection's bytes pass through.
+pub(super) enum Wrapping {
+    Plain,
+    Layered(Box<Transport>),
+    /// A worker has the transport, and nothing can be sent.
+    Away,
 }
 
 /// The way out to one client.
 pub(super) struct Outlet {
     pub stream: StreamId,
-    pub tls: Option<Box<Tls>>,
+    pub wrapping: Wrapping,
     is_watched: bool,
     /// While watched: the backlog and the host's queue together. It is never too low.
     pending: usize,
-    backlog: VecDeque<Chunk>,
-    backlog_bytes: usize,
-    credit_until: Tick,
+    /// While watched: the memory that those take, without shared bodies.
+    own: usize,
+    backlog: Backlog,
+    credit: Credit,
 }
 
 impl Outlet {
     pub fn new(stream: StreamId) -> Self {
-        Self {
-            stream,
-            tls: None,
-            is_watched: false,
-            pending: 0,
-            backlog: VecDeque::new(),
-            backlog_bytes: 0,
-            credit_until: Tick::ZERO,
-        }
+        let (wrapping, backlog, credit) = (Wrapping::Plain, Backlog::default(), Credit::FULL);
+        Self { stream, wrapping, is_watched: false, pending: 0, own: 0, backlog, credit }
     }
 
-    /// Queues `count` whole messages or lines, which `append` appends in at most `len` bytes.
+    /// Queues `size.0` whole messages or lines: what `append` writes in at most `size.1` bytes,
+    /// and then `tail`.
     #[inline(always)]
     pub fn write(
         &mut self,
         now: Tick,
-        budget: &mut Budget,
+        flow: &mut Outflow,
         wires: &mut impl Wires,
-        count: usize,
-        len: usize,
+        size: (usize, usize),
         append: impl FnOnce(&mut Vec<u8>),
+        tail: Option<Tail>,
     ) -> Pressure {
-        if self.is_watched && budget.refuses(self.pending, len) {
-            self.take_stock(now, budget, wires);
+        let len = size.1;
+        let is_plain = matches!(self.wrapping, Wrapping::Plain) && tail.is_none();
+        if !self.is_watched {
+            let queued = wires.unsent(self.stream);
+            if is_plain && queued + len <= flow.negligible {
+                wires.output(self.stream).map(append);
+                return Pressure::Fine;
+            }
+            (self.is_watched, self.pending, self.credit) = (true, queued, Credit::FULL);
+            self.set_own(flow, queued);
+            flow.watched.push(self.stream);
+        } else if flow.refuses(self.pending, len) {
+            self.take_stock(now, flow, wires);
         }
-        let Some(queue) = wires.output(self.stream) else { return Pressure::Fine };
-        let is_accounted = self.is_watched || queue.len() + len > NEGLIGIBLE || self.tls.is_some();
-        let mut is_direct = true;
-        if is_accounted {
-            if !std::mem::replace(&mut self.is_watched, true) {
-                self.pending = queue.len();
-                budget.total += queue.len();
-                budget.watched.push(self.stream);
-            }
-            if budget.refuses(self.pending, len) {
-                return Pressure::Overflow;
-            }
-            let is_keeping_up = queue.len() + self.backlog_bytes < budget.direct;
-            if is_keeping_up {
-                self.credit_until = Tick::NEVER;
-            }
-            is_direct = is_keeping_up && self.backlog_bytes == 0 && self.tls.is_none();
+        if flow.refuses(self.pending, len) {
+            return Pressure::Overflow;
         }
-        let queue = if is_direct { queue } else { self.backlog_tail(budget, count, len) };
-        let before = queue.len();
-        append(queue);
-        if !is_accounted {
+        let is_keeping_up = self.pending < flow.direct && !flow.is_tight();
+        if is_keeping_up {
+            self.credit = Credit::FULL;
+        }
+        if is_plain && is_keeping_up && self.backlog.is_empty() {
+            let Some(queue) = wires.output(self.stream) else { return Pressure::Fine };
+            let before = queue.len();
+            append(queue);
+            self.pending += queue.len() - before;
+            self.set_own(flow, self.own + queue.len() - before);
+        } else {
+            let before = (self.backlog.len(), self.backlog.own_bytes());
+            self.backlog.push(&mut flow.spares, size, append, tail);
+            self.pending += self.backlog.len() - before.0;
+            self.set_own(flow, self.own + self.backlog.own_bytes() - before.1);
+        }
+        if !self.is_far_behind(flow) || self.holds_until(now, flow).is_none() {
             return Pressure::Fine;
         }
-        let written = queue.len() - before;
-        self.backlog_bytes += if is_direct { 0 } else { written };
-        self.pending += written;
-        budget.total += written;
-        if self.pending <= budget.max_pending / 2 || self.holds_until(now, budget).is_none() {
-            return Pressure::Fine;
-        }
-        budget.is_held = true;
+        flow.is_held = true;
         Pressure::Holding
     }
 
-    fn backlog_tail(&mut self, budget: &mut Budget, count: usize, len: usize) -> &mut Vec<u8> {
-        if self.backlog.back().is_none_or(|chunk| chunk.bytes.len() + len > CHUNK) {
-            let mut bytes = budget.spare.pop().unwrap_or_default();
-            // A client that is behind will fill the chunk. Any other needs room for this write only.
-            bytes.reserve_exact(if self.backlog.is_empty() { len } else { len.max(CHUNK) });
-            self.backlog.push_back(Chunk { bytes, writes: 0 });
-        }
-        let last = self.backlog.len() - 1;
-        self.backlog[last].writes += count as u64;
-        &mut self.backlog[last].bytes
+    #[inline]
+    fn set_own(&mut self, flow: &mut Outflow, own: usize) {
+        flow.own = flow.own + own - std::mem::replace(&mut self.own, own);
     }
 
-    /// Until when publishers wait for this client, if they do.
-    fn holds_until(&mut self, now: Tick, budget: &Budget) -> Option<Tick> {
-        self.credit_until = self.credit_until.min(now + budget.stall_time);
-        let is_far_behind = self.pending > budget.max_pending / 2;
-        is_far_behind
-            .then(|| self.credit_until.min(budget.patience.ends(now)))
-            .filter(|end| now < *end)
+    #[inline]
+    fn is_far_behind(&self, flow: &Outflow) -> bool {
+        self.pending > flow.max_pending / 2 || (flow.is_tight() && self.pending > URGENT)
+    }
+
+    fn holds_until(&mut self, now: Tick, flow: &Outflow) -> Option<Tick> {
+        let is_far_behind = self.is_far_behind(flow);
+        flow.pacer.holds_until(now, &mut self.credit, is_far_behind)
     }
 
     pub fn has_backlog(&self) -> bool {
-        self.backlog_bytes > 0
+        !self.backlog.is_empty()
+    }
+
+    /// The bytes that wait for a client which is behind, when they were last counted.
+    pub fn pending(&self) -> usize {
+        self.pending
+    }
+
+    pub fn transport(&self) -> Option<&Transport> {
+        if let Wrapping::Layered(transport) = &self.wrapping { Some(transport) } else { None }
+    }
+
+    /// Whether the protocol's bytes can pass.
+    pub fn is_ready(&self) -> bool {
+        matches!(self.wrapping, Wrapping::Plain) || self.transport().is_some_and(|it| it.is_ready())
     }
 
     /// Finds out how much has left since the last look, and credits the client for it.
-    #[cold]
-    fn take_stock(&mut self, now: Tick, budget: &mut Budget, wires: &impl Wires) {
-        let pending = wires.unsent(self.stream) + self.backlog_bytes;
-        let taken = self.pending.saturating_sub(pending);
-        let earned = Duration::from_secs_f64(taken as f64 / budget.stall_rate);
-        self.credit_until = self.credit_until.max(now) + earned;
-        budget.total = budget.total - self.pending + pending;
-        self.pending = pending;
+    fn take_stock(&mut self, now: Tick, flow: &mut Outflow, wires: &impl Wires) {
+        let unsent = wires.unsent(self.stream);
+        let before = std::mem::replace(&mut self.pending, unsent + self.backlog.len());
+        let taken = before.saturating_sub(self.pending);
+        flow.pacer.reward(now, &mut self.credit, taken, flow.max_pending);
+        self.set_own(flow, unsent + self.backlog.own_bytes());
     }
 
-    /// Tops up the host's queue, and says until when publishers should wait for this client.
-    pub fn feed(&mut self, now: Tick, budget: &mut Budget, wires: &mut impl Wires) -> Option<Tick> {
-        self.take_stock(now, budget, wires);
-        while wires.unsent(self.stream) < budget.direct && self.pass_chunk(budget, wires) {}
-        let holds_until = self.holds_until(now, budget);
-        if holds_until.is_some() || self.backlog_bytes > 0 {
+    /// Passes backlog on, and says until when publishers should wait for this client.
+    pub fn feed(&mut self, now: Tick, flow: &mut Outflow, wires: &mut impl Wires) -> Option<Tick> {
+        let mut most = if self.backlog.len() <= URGENT { URGENT } else { flow.allowance };
+        let has_had_turn = most > 0;
+        most = most.min(MAX_DIRECT);
+        while most > 0 && self.has_backlog() {
+            let len @ 1.. = self.pass_on(flow, wires, most) else { break };
+            (most, flow.allowance) = (most - len, flow.allowance.saturating_sub(len));
+        }
+        self.take_stock(now, flow, wires);
+        let holds_until = self.holds_until(now, flow);
+        if has_had_turn && (holds_until.is_some() || self.has_backlog()) {
             wires.notify_drained(self.stream);
         }
-        if self.backlog_bytes == 0 && self.pending <= NEGLIGIBLE {
-            budget.total -= std::mem::take(&mut self.pending);
-            self.is_watched = false;
+        if self.backlog.is_empty() && self.pending <= flow.negligible {
+            self.set_own(flow, 0);
+            (self.is_watched, self.pending) = (false, 0);
         } else {
-            budget.watched.push(self.stream);
+            flow.watched.push(self.stream);
         }
         holds_until
     }
 
-    /// Moves the oldest chunk, if there is one, to the host's queue.
-    fn pass_chunk(&mut self, budget: &mut Budget, wires: &mut impl Wires) -> bool {
-        let Some(Chunk { mut bytes, .. }) = self.backlog.pop_front() else { return false };
-        self.backlog_bytes -= bytes.len();
-        self.send_now(wires, &bytes);
-        if bytes.capacity() <= 2 * CHUNK && budget.spare.len() < SPARE_CHUNKS {
-            bytes.clear();
-            budget.spare.push(bytes);
-        }
-        true
+    /// Moves up to `most` bytes of backlog towards the socket, and says how many.
+    fn pass_on(&mut self, flow: &mut Outflow, wires: &mut impl Wires, most: usize) -> usize {
+        let len = match &mut self.wrapping {
+            Wrapping::Plain if !wires.is_writable(self.stream) => 0,
+            Wrapping::Plain => wires.send(self.stream, &self.backlog.front(most).0),
+            Wrapping::Layered(transport) if transport.is_ready() => {
+                let room = flow.direct.saturating_sub(wires.unsent(self.stream));
+                if room < NEGLIGIBLE.min(self.backlog.len()) {
+                    return 0;
+                }
+                let (slices, len) = self.backlog.front(most.min(room).min(SEALED_AT_ONCE));
+                wires.output(self.stream).into_iter().for_each(|it| transport.seal(&slices, it));
+                len
+            }
+            Wrapping::Layered(_) | Wrapping::Away => 0,
+        };
+        self.backlog.advance(&mut flow.spares, len);
+        len
     }
 
-    /// Puts `bytes` into the host's queue ahead of the backlog, after whatever TLS owes.
+    /// Puts `bytes` into the host's queue ahead of the backlog, after whatever the transport owes.
     pub fn send_now(&mut self, wires: &mut impl Wires, bytes: &[u8]) {
-        match (wires.output(self.stream), &mut self.tls) {
-            (Some(queue), Some(tls)) => tls.seal(bytes, queue),
-            (Some(queue), None) => queue.extend_from_slice(bytes),
-            (None, _) => {}
+        match (wires.output(self.stream), &mut self.wrapping) {
+            (Some(queue), Wrapping::Plain) => queue.extend_from_slice(bytes),
+            (Some(queue), Wrapping::Layered(it)) => it.seal(&[IoSlice::new(bytes)], queue),
+            _ => {}
         }
     }
 
-    /// Throws the backlog away, and says how many messages and lines it held.
-    pub fn discard(&mut self) -> u64 {
-        self.backlog_bytes = 0;
-        self.backlog.drain(..).map(|chunk| chunk.writes).sum()
+    /// Sends what the transport owes by itself. False if the client asks for that and never reads.
+    pub fn answer(&mut self, flow: &Outflow, wires: &mut impl Wires) -> bool {
+        let before = wires.unsent(self.stream);
+        self.send_now(wires, &[]);
+        before <= if self.is_watched { 2 * MAX_DIRECT } else { NEGLIGIBLE + flow.negligible }
     }
 
-    /// Sends the backlog and then `last_words`, and closes the connection.
-    pub fn close(mut self, budget: &mut Budget, wires: &mut impl Wires, last_words: &[u8]) {
-        while self.pass_chunk(budget, wires) {}
-        self.send_now(wires, last_words);
-        if let (Some(tls), Some(queue)) = (&mut self.tls, wires.output(self.stream)) {
-            tls.close(queue);
+    /// Queues the last line that the client will get, whatever the limits.
+    pub fn write_last(&mut self, flow: &mut Outflow, wires: &mut impl Wires, line: &[u8]) {
+        if !self.has_backlog() {
+            return self.send_now(wires, line);
         }
-        budget.total -= self.pending;
+        let append = |out: &mut Vec<u8>| out.extend_from_slice(line);
+        self.backlog.push(&mut flow.spares, (1, line.len()), append, None);
+    }
+
+    /// Moves as much of the backlog into the host's queue as `room` allows.
+    pub fn spill(&mut self, flow: &mut Outflow, wires: &mut impl Wires, room: &mut usize) {
+        let mut backlog = std::mem::take(&mut self.backlog);
+        while *room > 0 && !backlog.is_empty() {
+            let (slices, len) = backlog.front(SEALED_AT_ONCE.min(*room));
+            slices.into_iter().for_each(|slice| self.send_now(wires, &slice));
+            backlog.advance(&mut flow.spares, len);
+            *room -= len;
+        }
+    }
+
+    /// Throws the backlog away, apart from the rest of what has begun to leave if that is to be
+    /// finished. Says how many messages and lines it held.
+    pub fn discard(&mut self, flow: &mut Outflow, finishes_begun: bool) -> u64 {
+        let before = self.backlog.own_bytes();
+        let writes = self.backlog.discard(finishes_begun);
+        self.set_own(flow, (self.own + self.backlog.own_bytes()).saturating_sub(before));
+        writes
+    }
+
+    /// Closes the connection once the host's queue has left, or at once.
+    pub fn close(mut self, flow: &mut Outflow, wires: &mut impl Wires, is_abrupt: bool) {
+        self.set_own(flow, 0);
+        if is_abrupt {
+            return wires.abort(self.stream);
+        }
+        if let (Wrapping::Layered(it), Some(queue)) =
+            (&mut self.wrapping, wires.output(self.stream))
+        {
+            it.close(queue);
+        }
         wires.close(self.stream);
     }
 }

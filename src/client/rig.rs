@@ -1,16 +1,23 @@
 //! A server wired to memory instead of sockets, for tests and fuzzing.
 
 use std::collections::HashSet;
+use std::io::IoSlice;
 use std::sync::Arc;
 
 use super::parser::{Command, Line, Words, parse, parse_usual, verb};
-use super::{About, Access, Bystanders, Config, Host, Server, Wires, text};
+use super::transport::WebSocket;
+use super::{Access, Config, Host, Server, Shared, Wires, Workers, text};
+use crate::budget::Budget;
 use crate::dedup::Key;
 use crate::gossip::{Message, Producer, PublishError};
 use crate::io::StreamId;
 use crate::time::Tick;
 
 pub(super) const MAX_PAYLOAD: usize = 1 << 20;
+/// What a socket takes in one write.
+const SOCKET_BYTES: usize = 64 << 10;
+pub(super) const UPGRADE: &str =
+    "GET / HTTP/1.1\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: k\r\n";
 
 #[derive(Default)]
 pub(super) struct Wire {
@@ -39,6 +46,18 @@ impl Wires for Memory {
         self.wires[stream.index()].queue.len()
     }
 
+    fn is_writable(&self, stream: StreamId) -> bool {
+        self.unsent(stream) == 0
+    }
+
+    fn send(&mut self, stream: StreamId, parts: &[IoSlice<'_>]) -> usize {
+        let queue = &mut self.wires[stream.index()].queue;
+        for part in parts {
+            queue.extend_from_slice(&part[..part.len().min(SOCKET_BYTES - queue.len())]);
+        }
+        queue.len()
+    }
+
     fn notify_drained(&mut self, _: StreamId) {}
 
     fn set_paused(&mut self, stream: StreamId, is_paused: bool) {
@@ -48,15 +67,15 @@ impl Wires for Memory {
     fn close(&mut self, stream: StreamId) {
         self.wires[stream.index()].is_closed = true;
     }
+
+    fn abort(&mut self, stream: StreamId) {
+        self.wires[stream.index()] = Wire { is_closed: true, ..Wire::default() };
+    }
 }
 
 impl Host for Memory {
     fn wires(&mut self) -> &mut impl Wires {
         self
-    }
-
-    fn has_other_subscribers(&self) -> bool {
-        false
     }
 
     fn key(&self, message: &Message<'_>) -> Option<Key> {
@@ -82,36 +101,42 @@ pub(super) struct Rig {
     pub server: Server,
     pub host: Memory,
     pub now: Tick,
+    pub workers: Arc<Workers>,
 }
 
 impl Rig {
     pub fn new(config: &Config, access: Access) -> Self {
-        let address = ([127, 0, 0, 1], 4222).into();
-        let about = About { server_id: "rig".to_owned(), address, max_payload: MAX_PAYLOAD };
-        let server = Server::new(config, about, Arc::new(access), Bystanders::default());
-        Self {
-            server,
-            host: Memory { room: usize::MAX, is_accepting: true, ..Memory::default() },
-            now: Tick::ZERO,
-        }
+        Self::with_budget(config, access, 1 << 40)
     }
 
-    pub fn accept(&mut self) -> StreamId {
+    pub fn with_budget(config: &Config, access: Access, bytes: usize) -> Self {
+        let workers = Arc::<Workers>::default();
+        let shared = Shared {
+            server_id: "rig".to_owned(),
+            cluster: "rig".to_owned(),
+            address: ([127, 0, 0, 1], 4222).into(),
+            max_payload: MAX_PAYLOAD,
+            shards: 1,
+            budget: Budget::new(bytes, 1),
+            bystanders: Default::default(),
+            workers: workers.clone(),
+        };
+        let server = Server::new(config, shared, 0, Arc::new(access), Arc::new(|| {}));
+        let host = Memory { room: usize::MAX, is_accepting: true, ..Memory::default() };
+        Self { server, host, now: Tick::ZERO, workers }
+    }
+
+    pub fn accept(&mut self, is_websocket: bool) -> StreamId {
         let stream = StreamId::from_bits(self.host.wires.len() as u64);
         self.host.wires.push(Wire::default());
-        self.server.handle_accepted(
-            self.now,
-            &mut self.host,
-            stream,
-            ([127, 0, 0, 1], 1).into(),
-            Producer::default(),
-        );
+        let (from, producer) = (([127, 0, 0, 1], 1).into(), Producer::default());
+        self.server.handle_accepted(self.now, &mut self.host, stream, from, is_websocket, producer);
         stream
     }
 
     /// A client that has read the greeting and sent `commands`.
     pub fn connect(&mut self, commands: &str) -> StreamId {
-        let stream = self.accept();
+        let stream = self.accept(false);
         self.take(stream);
         self.send(stream, commands.as_bytes());
         stream
@@ -123,6 +148,7 @@ impl Rig {
     }
 
     pub fn turn(&mut self) -> Tick {
+        self.workers.run_queued();
         self.server.turn(self.now, &mut self.host)
     }
 
@@ -137,7 +163,8 @@ impl Rig {
     }
 }
 
-/// Feeds `data` to a server as a client's bytes, and as the fields of a peer's message.
+/// Feeds `data` to a server as a client's bytes, as a WebSocket's request and frames, and as the
+/// fields of a peer's message.
 ///
 /// # Panics
 /// If the two parsers disagree, if the outcome depends on how the bytes are cut up, or if a
@@ -149,11 +176,24 @@ pub fn fuzz(data: &[u8]) {
         }
     }
     let piece = data.last().map_or(1, |last| usize::from(last % 16) + 1);
+    let mut ends = [WebSocket::connect("rig", "/"), WebSocket::accept(Arc::default())];
+    for (from, sent) in [(0, &[][..]), (1, &[]), (0, data), (1, data)] {
+        let (mut wire, mut received) = (Vec::new(), Vec::new());
+        ends[from]
+            .seal(&[IoSlice::new(sent)], |parts| parts.iter().for_each(|it| wire.extend(&**it)));
+        assert!(wire.chunks(piece).all(|bytes| ends[1 - from].open(bytes, &mut received).is_ok()));
+        assert_eq!(received, sent);
+    }
     let [whole, in_pieces] = [data.len().max(1), piece].map(|piece| {
         let mut rig = Rig::new(&Config::default(), Access::default());
         let bystander = rig.connect("CONNECT {\"verbose\":false,\"headers\":true}\r\nSUB > 1\r\n");
         let client = rig.connect("CONNECT {\"headers\":true}\r\n");
         data.chunks(piece).for_each(|bytes| rig.send(client, bytes));
+        for start in [String::new(), UPGRADE.to_owned(), format!("{UPGRADE}\r\n")] {
+            let browser = rig.accept(true);
+            let bytes = [start.as_bytes(), data].concat();
+            bytes.chunks(piece).for_each(|bytes| rig.send(browser, bytes));
+        }
         let mut fields = data.split(|byte| *byte == 0);
         let [subject, reply, headers, payload] = [(); 4].map(|()| fields.next().unwrap_or(&[]));
         let message = Message { subject, reply, key: &[], headers, payload };

@@ -1,13 +1,13 @@
 //! The other end of the protocol: a small blocking client, for the command line and the benchmarks.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, IoSlice, Read, Write};
 use std::sync::Arc;
 
 use serde::Deserialize;
 
 use super::parser::{Line, Unparsed, Words, verb};
 use super::text;
-use super::tls::Tls;
+use super::transport::{Fault, Tls, Transport, WebSocket};
 use crate::gossip::Message;
 
 const READ_SIZE: usize = 256 << 10;
@@ -27,6 +27,10 @@ pub struct Login {
     pub user: Option<(String, String)>,
     /// Whom to trust, and the name that the certificate must bear. With it, TLS is required.
     pub tls: Option<(Arc<rustls::ClientConfig>, String)>,
+    /// Whether TLS begins before the server's greeting.
+    pub is_tls_first: bool,
+    /// The `Host` and the path to ask for, if the server is reached over WebSocket.
+    pub websocket: Option<(String, String)>,
 }
 
 /// Why a [`Session`] cannot go on.
@@ -35,6 +39,9 @@ pub enum SessionError {
     /// The stream failed, or its time-out passed.
     #[error("{0}")]
     Io(std::io::Error),
+    /// TLS or WebSocket failed.
+    #[error("{0}")]
+    Transport(#[from] Fault),
     /// The server sent `-ERR`. After some errors, such as a lack of permission, it carries on.
     #[error("the server said: {0}")]
     Refused(String),
@@ -63,7 +70,7 @@ struct Info {
 /// A connection to any NATS server, over a stream that the caller has opened.
 pub struct Session<S> {
     stream: S,
-    tls: Option<Tls>,
+    transport: Transport,
     info: Option<Info>,
     /// What the stream reads into. It grows while reads fill it.
     scratch: Vec<u8>,
@@ -79,7 +86,7 @@ impl<S: Read + Write> Session<S> {
     pub fn open(stream: S, login: &Login) -> Result<Self, SessionError> {
         let mut session = Self {
             stream,
-            tls: None,
+            transport: Transport::default(),
             info: None,
             scratch: vec![0; 512],
             input: Vec::new(),
@@ -88,6 +95,17 @@ impl<S: Read + Write> Session<S> {
             subscriptions: 0,
             unanswered_pings: 0,
         };
+        let start_tls = || {
+            let tls = login.tls.as_ref();
+            tls.map(|(config, host)| Tls::connect(config.clone(), host)).transpose()
+        };
+        let is_wrapped = login.is_tls_first || login.websocket.is_some();
+        if is_wrapped {
+            let websocket = login.websocket.as_ref();
+            let websocket = websocket.map(|(host, path)| WebSocket::connect(host, path));
+            session.transport = Transport { tls: start_tls()?, websocket };
+            session.flush()?;
+        }
         let info = loop {
             session.receive(|_| {})?;
             if let Some(info) = &session.info {
@@ -95,19 +113,17 @@ impl<S: Read + Write> Session<S> {
             }
         };
         match &login.tls {
+            _ if is_wrapped => {}
             None if info.tls_required => return Err(SessionError::TlsRequired),
             None => {}
             Some(_) if !info.tls_required && !info.tls_available => {
                 return Err(SessionError::TlsMissing);
             }
-            Some((config, host)) => {
-                let tls = Tls::connect(config.clone(), host).map_err(std::io::Error::other);
-                session.tls = Some(tls.map_err(SessionError::Io)?);
-            }
+            Some(_) => session.transport.tls = start_tls()?,
         }
         let (user, pass) = login.user.clone().unzip();
         let options = serde_json::json!({
-            "verbose": false, "pedantic": false, "headers": true, "protocol": 1,
+            "verbose": false, "pedantic": false, "headers": true, "no_responders": true, "protocol": 1,
             "lang": "rust", "name": "bruit", "version": env!("CARGO_PKG_VERSION"),
             "auth_token": login.token, "user": user, "pass": pass,
         });
@@ -152,11 +168,11 @@ impl<S: Read + Write> Session<S> {
 
     /// Writes out what is buffered.
     pub fn flush(&mut self) -> Result<(), SessionError> {
-        let bytes = match &mut self.tls {
-            None => &self.output,
-            Some(tls) => {
+        let bytes = match &mut self.transport {
+            Transport { tls: None, websocket: None } => &self.output,
+            transport => {
                 self.sealed.clear();
-                tls.seal(&self.output, &mut self.sealed);
+                transport.seal(&[IoSlice::new(&self.output)], &mut self.sealed);
                 &self.sealed
             }
         };
@@ -205,17 +221,16 @@ impl<S: Read + Write> Session<S> {
     }
 
     fn read(&mut self) -> Result<(), SessionError> {
+        if self.transport.has_peer_closed() {
+            return Err(SessionError::Closed);
+        }
         let len = match self.stream.read(&mut self.scratch) {
             Ok(0) => return Err(SessionError::Closed),
             Ok(len) => len,
             Err(error) if error.kind() == ErrorKind::Interrupted => 0,
             Err(error) => return Err(SessionError::Io(error)),
         };
-        let bytes = &self.scratch[..len];
-        match &mut self.tls {
-            Some(tls) => tls.open(bytes, &mut self.input).map_err(SessionError::Io)?,
-            None => self.input.extend_from_slice(bytes),
-        }
+        self.transport.open(&self.scratch[..len], &mut self.input)?;
         if len == self.scratch.len() && len < READ_SIZE {
             self.scratch.resize(2 * len, 0);
         }

@@ -1,13 +1,18 @@
 //! A shard's subscriptions, and the route that the last subject took through them.
 
-use slab::Slab;
+use hashbrown::{HashTable, hash_table};
 use smallvec::SmallVec;
 
+use super::arena::Arena;
 use super::connection::{Connection, Connections};
-use super::index::{Index, Place};
+use super::index::{ENTRY_BYTES, Index, Place};
 use super::text;
+use crate::budget::Budget;
 use crate::gossip::Subjects;
 use crate::io::StreamId;
+
+/// The most subscriptions of closed connections that one turn frees.
+const REAPED_PER_TURN: usize = 2048;
 
 pub(super) struct Subscription {
     pub stream: StreamId,
@@ -16,6 +21,12 @@ pub(super) struct Subscription {
     /// It ends when this many have been delivered.
     pub limit: u64,
     place: Place,
+}
+
+impl Subscription {
+    fn spilled_bytes(&self) -> usize {
+        if self.sid.spilled() { self.sid.len() } else { 0 }
+    }
 }
 
 /// Where messages on one subject go. Messages come in runs, so the last one is kept.
@@ -36,7 +47,7 @@ impl Route {
 }
 
 pub(super) struct Subscriptions {
-    pub all: Slab<Subscription>,
+    pub all: Arena<Subscription>,
     pub route: Route,
     /// The route before it, or the one that may follow.
     other_route: Route,
@@ -45,14 +56,20 @@ pub(super) struct Subscriptions {
     pub owners: usize,
     index: Index,
     hasher: ahash::RandomState,
+    /// Of the sids that are too long to lie in their subscriptions.
     sid_bytes: usize,
+    /// Those of closed connections. No route leads to them.
+    abandoned: Vec<hash_table::IntoIter<u32>>,
+    abandoned_count: usize,
+    budget: Budget,
+    booked: usize,
 }
 
 impl Subscriptions {
-    pub fn new() -> Self {
+    pub fn new(budget: Budget) -> Self {
         let hasher = ahash::RandomState::new();
         Self {
-            all: Slab::new(),
+            all: Arena::default(),
             route: Route::default(),
             other_route: Route::default(),
             routes_made: 0,
@@ -60,21 +77,36 @@ impl Subscriptions {
             index: Index::new(),
             hasher,
             sid_bytes: 0,
+            abandoned: Vec::new(),
+            abandoned_count: 0,
+            budget,
+            booked: 0,
         }
     }
 
-    /// Roughly the memory that they take.
-    pub fn bytes(&self) -> usize {
-        self.index.bytes() + self.all.len() * size_of::<Subscription>() + self.sid_bytes
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.all.len() - self.abandoned_count
+    }
+
+    /// Whether one more fits both in `most` bytes and in the node's budget.
+    pub fn has_room(&self, most: usize) -> bool {
+        self.booked < most && self.budget.has_room_to_subscribe()
+    }
+
+    fn rebook(&mut self) {
+        let each = size_of::<Option<Subscription>>() + ENTRY_BYTES;
+        let bytes = self.index.bytes() + self.all.len() * each + self.sid_bytes;
+        self.budget.rebook(std::mem::replace(&mut self.booked, bytes), bytes);
     }
 
     pub fn find(&self, owner: &Connection, sid: &[u8]) -> Option<u32> {
-        let has_sid = |id: &u32| self.all[*id as usize].sid[..] == *sid;
+        let has_sid = |id: &u32| self.all[*id].sid[..] == *sid;
         owner.subscriptions.find(self.hasher.hash_one(sid), has_sid).copied()
     }
 
     pub fn pattern(&self, id: u32) -> Vec<u8> {
-        self.index.pattern(self.all[id as usize].place)
+        self.index.pattern(self.all[id].place)
     }
 
     pub fn overlapping(&self, subjects: &Subjects) -> Vec<u32> {
@@ -84,7 +116,7 @@ impl Subscriptions {
     }
 
     pub fn insert(&mut self, owner: &mut Connection, pattern: &[u8], sid: &[u8]) {
-        let id = self.all.vacant_key() as u32;
+        let id = self.all.vacant_id();
         let (stream, place) = (owner.outlet.stream, self.index.insert(pattern, id));
         self.all.insert(Subscription {
             stream,
@@ -93,25 +125,58 @@ impl Subscriptions {
             limit: u64::MAX,
             place,
         });
-        let hash = |id: &u32| self.hasher.hash_one(&self.all[*id as usize].sid[..]);
+        let hash = |id: &u32| self.hasher.hash_one(&self.all[*id].sid[..]);
         owner.subscriptions.insert_unique(hash(&id), id, hash);
         self.owners += usize::from(owner.subscriptions.len() == 1);
-        self.sid_bytes += sid.len();
+        self.sid_bytes += self.all[id].spilled_bytes();
+        self.rebook();
         self.forget_route();
     }
 
     pub fn remove(&mut self, owner: &mut Connection, id: u32) {
-        let Subscription { sid, place, .. } = self.all.remove(id as usize);
-        let hash = self.hasher.hash_one(&sid[..]);
+        let hash = self.hasher.hash_one(&self.all[id].sid[..]);
         if let Ok(entry) = owner.subscriptions.find_entry(hash, |each| *each == id) {
             entry.remove();
         }
-        if let Some(moved) = self.index.remove(place) {
-            self.all[moved as usize].place = place;
-        }
         self.owners -= usize::from(owner.subscriptions.is_empty());
-        self.sid_bytes -= sid.len();
+        self.free(id);
+        self.rebook();
         self.forget_route();
+    }
+
+    /// Ends the subscriptions of a connection that is gone. [`Subscriptions::reap`] frees them.
+    pub fn abandon(&mut self, ids: HashTable<u32>) {
+        if !ids.is_empty() {
+            (self.owners, self.abandoned_count) =
+                (self.owners - 1, self.abandoned_count + ids.len());
+            self.abandoned.push(ids.into_iter());
+            self.forget_route();
+        }
+    }
+
+    /// Frees a turn's worth, and says whether more are left.
+    #[inline]
+    pub fn reap(&mut self) -> bool {
+        for _ in 0..REAPED_PER_TURN {
+            let Some(ids) = self.abandoned.last_mut() else { break };
+            match ids.next() {
+                Some(id) => {
+                    self.abandoned_count -= 1;
+                    self.free(id);
+                    self.rebook();
+                }
+                None => drop(self.abandoned.pop()),
+            }
+        }
+        !self.abandoned.is_empty()
+    }
+
+    fn free(&mut self, id: u32) {
+        let subscription = self.all.remove(id);
+        if let Some(moved) = self.index.remove(subscription.place) {
+            self.all[moved].place = subscription.place;
+        }
+        self.sid_bytes -= subscription.spilled_bytes();
     }
 
     pub fn forget_route(&mut self) {
@@ -153,7 +218,7 @@ impl Subscriptions {
         self.index.find(subject, targets);
         (*has_overlap, self.routes_made) = (false, self.routes_made + 1);
         targets.retain(|id| {
-            let Some(owner) = connections.get(self.all[*id as usize].stream) else { return false };
+            let Some(owner) = connections.get(self.all[*id].stream) else { return false };
             *has_overlap |=
                 std::mem::replace(&mut owner.routed_in, self.routes_made) == self.routes_made;
             // A wildcard may reach into subjects that its user is denied.

@@ -1,10 +1,20 @@
 //! What may stand in a subject and in a header block, and how messages are written out.
 //!
-//! Clients drop their connection when they meet text that they cannot parse, so the rules are as
-//! strict as the strictest of them: one publisher must not be able to disconnect the subscribers.
+//! Clients drop their connection when they meet text that they cannot parse, and one publisher must
+//! not be able to disconnect the subscribers. So what most of them cannot parse is refused, and
+//! headers are escaped for the one that takes only ASCII.
 
 use crate::gossip::message::MAX_SUBJECT;
 use crate::gossip::{Message, subject};
+
+/// How a connection is sent headers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Headers {
+    Without,
+    AsSent,
+    /// nats.java stops reading at a value that is not ASCII.
+    Ascii,
+}
 
 const VERSION: &[u8] = b"NATS/1.0";
 const KEY_NAME: &[u8] = b"Nats-Msg-Id";
@@ -98,17 +108,42 @@ fn is_status(status: &str) -> bool {
 /// More than the verb, the lengths, the spaces and the line ends of any message take.
 pub(super) const FRAMING: usize = 48;
 
-/// Appends the `MSG` or `HMSG` for `message`. Its headers are left out unless `has_headers`.
-/// Returns where the sid begins in `out`.
+/// Appends the `MSG` or `HMSG` for `message`. Returns where the sid begins in `out`.
 #[inline(always)]
 pub(super) fn write_delivery(
     message: &Message<'_>,
     sid: &[u8],
-    has_headers: bool,
+    style: Headers,
     out: &mut Vec<u8>,
 ) -> usize {
-    let headers = if has_headers { message.headers } else { &[] };
-    if !headers.is_empty() {
+    let (sid_start, skipped) = write_head(message, sid, style, out);
+    if skipped < message.headers.len() {
+        out.extend_from_slice(message.headers);
+    }
+    out.extend_from_slice(message.payload);
+    out.extend_from_slice(b"\r\n");
+    sid_start
+}
+
+/// Appends the part of a delivery that differs between subscribers. Returns where the sid begins
+/// in `out`, and how much of the headers is not to follow: none or all.
+#[inline(always)]
+pub(super) fn write_head(
+    message: &Message<'_>,
+    sid: &[u8],
+    style: Headers,
+    out: &mut Vec<u8>,
+) -> (usize, usize) {
+    match (style, message.headers.len()) {
+        (Headers::Without, len) | (_, len @ 0) => (write_line(message, sid, 0, out), len),
+        (Headers::AsSent, len) => (write_line(message, sid, len, out), 0),
+        (Headers::Ascii, len) => (write_ascii_head(message, sid, out), len),
+    }
+}
+
+#[inline(always)]
+fn write_line(message: &Message<'_>, sid: &[u8], headers: usize, out: &mut Vec<u8>) -> usize {
+    if headers > 0 {
         out.push(b'H');
     }
     out.extend_from_slice(b"MSG ");
@@ -119,12 +154,27 @@ pub(super) fn write_delivery(
         [first, second] => out.extend_from_slice(&[b' ', first, second]),
         _ => write_word(sid, out),
     }
-    write_lengths(message.reply, headers.len(), message.payload.len(), out);
-    if !headers.is_empty() {
-        out.extend_from_slice(headers);
-    }
-    out.extend_from_slice(message.payload);
-    out.extend_from_slice(b"\r\n");
+    write_lengths(message.reply, headers, message.payload.len(), out);
+    sid_start
+}
+
+/// Appends the line and the well-formed headers, with each byte that is not plain ASCII written as
+/// in a URL, and with one space before a status and none after it.
+#[inline(never)]
+fn write_ascii_head(message: &Message<'_>, sid: &[u8], out: &mut Vec<u8>) -> usize {
+    let rest = &message.headers[VERSION.len()..];
+    let (status, fields) = rest.split_at(memchr::memchr(b'\r', rest).unwrap_or(0));
+    let status = status.trim_ascii();
+    let space: &[u8] = if status.is_empty() { b"" } else { b" " };
+    let is_plain = |byte: u8| matches!(byte, b' '..=b'~' | b'\t' | b'\r' | b'\n');
+    let bytes = [VERSION, space, status, fields].into_iter().flatten().copied();
+    let len = bytes.clone().map(|byte| if is_plain(byte) { 1 } else { 3 }).sum();
+    let sid_start = write_line(message, sid, len, out);
+    let digit = |nibble: u8| b"0123456789ABCDEF"[usize::from(nibble)];
+    bytes.for_each(|byte| match is_plain(byte) {
+        true => out.push(byte),
+        false => out.extend_from_slice(&[b'%', digit(byte >> 4), digit(byte & 15)]),
+    });
     sid_start
 }
 

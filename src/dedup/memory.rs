@@ -35,6 +35,15 @@ impl Rows {
         Ok(Self(NonNull::slice_from_raw_parts(start.cast(), count)))
     }
 
+    /// Gives the pages back, after which they read as zeroes.
+    pub fn clear(&self) {
+        // SAFETY: the range is this mapping. It holds only atomics, for which zeroes are valid
+        // whenever they appear.
+        let _ = unsafe {
+            madvise(self.0.cast(), size_of_val(self.as_slice()), MmapAdvise::MADV_DONTNEED)
+        };
+    }
+
     /// Kernels before 6.1 refuse this, and are only slower.
     pub fn collapse(&self) {
         const MADV_COLLAPSE: libc::c_int = 25;

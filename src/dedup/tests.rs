@@ -101,3 +101,18 @@ fn racing_threads_agree_on_one_winner_for_each_key() {
         assert!(won.into_iter().eq(0..ROUNDS * keys));
     }
 }
+
+#[test]
+fn a_table_grows_within_its_budget_to_keep_the_window_and_then_shrinks() {
+    let budget = Budget::new(256 << 10, 1);
+    let table = Table::growing(1024, WINDOW, budget.clone()).unwrap();
+    table.tend(at(0), true);
+    assert!((0..6000).all(|id| insert(&table, at(0), id) == Sighting::First));
+    assert!((0..6000).all(|id| insert(&table, at(50), id) == Sighting::Repeat));
+    assert_eq!(table.held_window(at(50)), WINDOW);
+    (6000..16_000).for_each(|id| _ = insert(&table, at(55), id));
+    assert_eq!((budget.lasting(), table.held_window(at(55))), (128 << 10, WINDOW * 5 / 16));
+    (0..3).for_each(|_| table.tend(at(240), true));
+    assert_eq!((budget.lasting(), table.held_window(at(240))), (32 << 10, WINDOW));
+    assert!((0..6000).all(|id| insert(&table, at(240), id) == Sighting::First));
+}

@@ -16,6 +16,7 @@ mod control;
 mod driver;
 mod epoll;
 mod error;
+mod listener;
 mod outbox;
 mod prefetch;
 mod privileges;

@@ -1,7 +1,7 @@
 //! TCP connections and listeners. Their state lives here; a backend only reads, writes and waits.
 
 use std::collections::VecDeque;
-use std::io;
+use std::io::{self, IoSlice};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
@@ -10,13 +10,12 @@ use socket2::{SockRef, Type};
 
 use super::address::canonical;
 use super::driver::Handler;
+use super::listener::Listener;
 use super::spares::Spares;
 use super::{Event, Stats, socket};
 
 /// How long a closed stream may take to hand over its last bytes.
 const LINGER: Duration = Duration::from_secs(5);
-/// How long a listener rests when the process is out of descriptors.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const ACCEPTS_PER_TURN: usize = 64;
 
 /// One TCP connection of one shard. It never comes to mean another.
@@ -113,15 +112,6 @@ struct Slot {
     stream: Option<Stream>,
 }
 
-pub(super) struct Listener {
-    pub socket: TcpListener,
-    /// Whether connections may be waiting.
-    pub ready: bool,
-    /// Whether the kernel will report the next connection.
-    pub polled: bool,
-    resting_until: Option<Instant>,
-}
-
 enum Notice {
     Connected,
     Drained,
@@ -143,6 +133,8 @@ pub struct Streams {
     notices: VecDeque<(StreamId, Notice)>,
     lingering: VecDeque<(Instant, StreamId)>,
     spares: Spares,
+    /// What [`Streams::send`] has written that the statistics lack.
+    sent_at_once: u64,
 }
 
 impl Streams {
@@ -196,11 +188,37 @@ impl Streams {
     /// The queued bytes that the kernel has not yet taken.
     #[inline]
     pub fn unsent(&self, id: StreamId) -> usize {
-        let slot = self.slots.get(id.index()).filter(|slot| slot.generation == id.generation);
-        slot.and_then(|slot| slot.stream.as_ref()).map_or(0, |it| it.output.len() - it.sent)
+        self.peek(id).map_or(0, |it| it.output.len() - it.sent)
     }
 
-    /// Asks for one [`Event::Drained`], as soon as nothing is unsent.
+    #[inline]
+    fn peek(&self, id: StreamId) -> Option<&Stream> {
+        self.slots.get(id.index()).filter(|slot| slot.generation == id.generation)?.stream.as_ref()
+    }
+
+    /// Whether nothing is unsent, and the socket was not full when it was last tried.
+    #[inline]
+    pub fn is_writable(&self, id: StreamId) -> bool {
+        self.peek(id).is_some_and(|it| it.output.is_empty() && !it.blocked)
+    }
+
+    /// Writes to a stream that [is writable](Streams::is_writable) at once, with no copy in its
+    /// queue. Says how much was taken, which is everything if the peer has gone.
+    pub fn send(&mut self, id: StreamId, parts: &[IoSlice<'_>]) -> usize {
+        let len = parts.iter().map(|part| part.len()).sum();
+        let Some(stream) = self.touch(id).filter(|it| !it.output_failed) else { return len };
+        let sent = match SockRef::from(&stream.socket)
+            .send_vectored_with_flags(parts, libc::MSG_NOSIGNAL)
+        {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Some(0),
+            result => result.ok(),
+        };
+        (stream.output_failed, stream.blocked) = (sent.is_none(), sent.is_some_and(|it| it < len));
+        self.sent_at_once += sent.unwrap_or(0) as u64;
+        sent.unwrap_or(len)
+    }
+
+    /// Asks for one [`Event::Drained`], as soon as the stream is writable.
     pub fn notify_drained(&mut self, id: StreamId) {
         self.change(id, |stream| stream.wants_drained = true);
     }
@@ -393,7 +411,7 @@ impl Streams {
             return;
         };
         self.spares.give(std::mem::take(&mut stream.output));
-        if std::mem::take(&mut stream.wants_drained) {
+        if !stream.blocked && std::mem::take(&mut stream.wants_drained) {
             self.notices.push_back((id, Notice::Drained));
         }
         match stream.phase {
@@ -437,6 +455,7 @@ impl Streams {
 
     /// Reports everything but reads.
     pub(super) fn dispatch(&mut self, stats: &mut Stats, handler: &mut Handler<'_>) {
+        stats.traffic.stream_bytes_sent += std::mem::take(&mut self.sent_at_once);
         for _ in 0..self.notices.len() {
             let Some((id, notice)) = self.notices.pop_front() else { break };
             let Some(stream) = self.touch(id).filter(|stream| stream.is_owned()) else { continue };
@@ -460,28 +479,6 @@ impl Streams {
                 handler(Event::Accepted { listener: ListenerId(index as u16), socket, from }, self);
             }
         }
-    }
-}
-
-impl Listener {
-    fn may_accept(&self) -> bool {
-        self.ready && self.resting_until.is_none()
-    }
-
-    fn accept(&mut self, stats: &mut Stats) -> Option<(TcpStream, SocketAddr)> {
-        match self.may_accept().then(|| SockRef::from(&self.socket).accept())? {
-            Ok((socket, from)) => {
-                stats.traffic.streams_accepted += 1;
-                return Some((socket.into(), canonical(from.as_socket()?)));
-            }
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.ready = false,
-            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-            Err(_) => {
-                stats.traffic.accept_pauses += 1;
-                self.resting_until = Some(Instant::now() + ACCEPT_PAUSE);
-            }
-        }
-        None
     }
 }
 

@@ -56,10 +56,13 @@ settings! {
         /// Where the node keeps its key, the block log and DHT contacts. With off, it stores nothing
         /// and has a new id at each start.
         data_dir: Option<PathBuf> = None,
-        /// How long a message's key is remembered, so that a repeat is dropped.
-        dedup_window: Duration = Duration::from_secs(120) => Duration::from_secs(1)..=Duration::from_secs(604_800),
-        /// The message keys that one window may bring. Each takes 32 bytes, once keys are in use.
-        /// Near it a few are forgotten early, and beyond it many; each is counted.
+        /// The memory for clients' input, output and subscriptions and for keys, together. With
+        /// off: what the process's memory limit, or half of the host's, leaves beside retention.
+        memory_budget: Option<crate::settings::Size> = None,
+        /// How long a message's key is remembered, so that a repeat is dropped. With off, none is.
+        dedup_window: Duration = Duration::from_secs(120) => Duration::ZERO..=Duration::from_secs(604_800),
+        /// The message keys that one window is expected to bring. Each takes 32 bytes, once keys
+        /// are in use. Beyond it the table grows, within the memory budget and up to eightfold.
         dedup_keys: usize = 4 << 20 => 1024..=1 << 32,
         /// How long a new gossip connection may stay silent.
         greeting_timeout: Duration = Duration::from_secs(5) => Duration::from_millis(100)..=Duration::from_secs(600),

@@ -10,6 +10,8 @@ pub(super) struct Site<'a> {
     pub shards: &'a mut Builder,
     pub profile: &'a mut Profile,
     pub addresses: &'a mut Addresses,
+    pub budget: &'a crate::budget::Budget,
+    pub bystanders: &'a crate::client::Bystanders,
     /// For [`Names::new`](crate::shard::Names::new).
     pub lookup: &'a Lookup,
     /// The embedding program's chain, for the ledger relay to take.
@@ -26,6 +28,8 @@ pub(super) const RELOADABLE: &[&str] = &[
     "client_users_file",
     "client_tls_cert",
     "client_tls_key",
+    "client_tls_ca",
+    "client_websocket_origin",
 ];
 
 /// What the faces keep outside the shards. It is dropped after the shards have stopped.

@@ -27,7 +27,10 @@ pub use crate::shard::{Gauge, Queue, ShardReport, Unresponsive};
 use crate::shard::{Lookup, Shards};
 use crate::time::Tick;
 pub use advertise::Advertise;
-pub use api::{Event, PublishError, Publisher, Subscription};
+pub use api::{
+    Event, OwnedEvent, OwnedMessage, PublishError, Publisher, RequestError, Requester,
+    Subscription, header_block,
+};
 pub use config::{Config, NodeConfig};
 pub(crate) use cpus::Placement;
 pub use cpus::{CpuList, Pin};
@@ -143,6 +146,11 @@ impl Node {
     /// A handle to the node's DHT node, if it has one and has not shut down.
     pub fn dht(&self) -> Option<Dht> {
         Some(self.state().faces.as_ref()?.dht.as_ref()?.handle.clone())
+    }
+
+    /// The settings that the node was started with.
+    pub(crate) fn config(&self) -> Config {
+        self.state().config.clone()
     }
 
     /// Whether every shard's thread is alive.

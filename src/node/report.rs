@@ -15,6 +15,8 @@ pub struct Addresses {
     pub listen: SocketAddr,
     /// The NATS port, unless it is off.
     pub client: Option<SocketAddr>,
+    /// NATS over WebSocket, unless it is off.
+    pub websocket: Option<SocketAddr>,
     /// The DHT, unless it is off.
     pub dht: Option<SocketAddr>,
     /// The ledger relay, unless it is off.

@@ -9,6 +9,7 @@ use super::api::Api;
 use super::config::{NodeConfig, is_loopback};
 use super::faces::{Faces, Site};
 use super::{Addresses, Config, Error, HostPort, Node, State, secrets};
+use crate::budget::Budget;
 use crate::dedup::Table;
 use crate::gossip::{Identity, Message, NodeId, Profile};
 use crate::io::{Udp, Waker, socket};
@@ -72,20 +73,26 @@ impl Builder {
         profile.is_screened = hook.is_some();
 
         let mut builder = shard::Builder::new(&cpus, &config.io)?;
-        let mut addresses = Addresses { listen: port.address, client: None, dht: None, dlt: None };
+        let mut addresses =
+            Addresses { listen: port.address, client: None, websocket: None, dht: None, dlt: None };
+        let affordable = || Budget::affordable(config.gossip.retention_bytes.0);
+        let budget = Budget::new(own.memory_budget.map_or_else(affordable, |it| it.0), cpus.len());
+        let bystanders = Default::default();
         let faces = Faces::install(&mut Site {
             config: &config,
             shards: &mut builder,
             profile: &mut profile,
             addresses: &mut addresses,
+            budget: &budget,
+            bystanders: &bystanders,
             lookup: &lookup,
             chain,
         })?;
-        let api = Api::install(&mut builder, id, config.gossip.payload_limit());
+        let api = Api::install(&mut builder, id, &config, &bystanders);
         let contacts = contacts(own, &lookup, faces.discovery(), &builder.wakers())?;
         let keys = contacts.keys.clone();
         faces.discovery().inspect(|discovery| discovery.follow(&keys.cluster));
-        let recent_keys = Table::new(own.dedup_keys, own.dedup_window)
+        let recent_keys = Table::growing(own.dedup_keys, own.dedup_window, budget)
             .map(Arc::new)
             .map_err(Error::during("reserve memory for dedup_keys"))?;
         let shards = builder.start(Gossip {

@@ -1,10 +1,11 @@
 //! Runs the NATS protocol on a shard.
 
-use std::net::TcpListener;
+use std::io::IoSlice;
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 
 use super::{Context, Published, Service, ShardReport};
-use crate::client::{Access, Host, Server, Wires};
+use crate::client::{Access, Host, Incident, Server, Wires};
 use crate::counters::Counters;
 use crate::dedup::Key;
 use crate::gossip::{self, Gap, Message, NodeId, Producer, PublishError, Role, Run};
@@ -13,16 +14,34 @@ use crate::time::Tick;
 
 /// One shard's share of the clients.
 pub(crate) struct Clients {
-    server: Server,
-    /// One shard accepts for all, and holds the listener here until it starts.
-    listener: Option<TcpListener>,
+    pub server: Server,
+    /// One shard accepts for all, and holds the listeners here until it starts.
+    listeners: Vec<TcpListener>,
+    websocket: Option<SocketAddr>,
+    /// The most that the kernel should hold for a client beyond what is on the wire.
+    unsent_limit: u32,
     /// The neighbours that advertise a client address, on each lane.
     neighbours: Vec<(u8, NodeId, String)>,
 }
 
 impl Clients {
-    pub fn new(server: Server, listener: Option<TcpListener>) -> Self {
-        Self { server, listener, neighbours: Vec::new() }
+    pub fn new(
+        server: Server,
+        listeners: Vec<TcpListener>,
+        websocket: Option<SocketAddr>,
+        budget: usize,
+    ) -> Self {
+        // A control group is charged for socket buffers too, which grow to megabytes each.
+        let unsent_limit = (budget / 2048).clamp(64 << 10, 1 << 20) as u32;
+        Self { server, listeners, websocket, unsent_limit, neighbours: Vec::new() }
+    }
+
+    fn is_websocket(&self, socket: &TcpStream) -> bool {
+        self.websocket.is_some_and(|port| {
+            socket.local_addr().is_ok_and(|at| {
+                at.port() == port.port() && (port.ip().is_unspecified() || at.ip() == port.ip())
+            })
+        })
     }
 
     pub fn set_access(&mut self, cx: &mut Context<'_>, access: Arc<Access>) {
@@ -32,18 +51,25 @@ impl Clients {
 
 impl Service for Clients {
     fn start(&mut self, cx: &mut Context<'_>) {
-        if let Some(listener) = self.listener.take() {
-            cx.listen(listener);
-        }
+        self.listeners.drain(..).for_each(|listener| cx.listen(listener));
     }
 
     fn handle_io(&mut self, cx: &mut Context<'_>, event: Event<'_>) {
         match event {
             Event::Accepted { socket, from, .. } => {
+                let is_websocket = self.is_websocket(&socket);
                 // A socket that cannot be set up has been reset already.
+                let _ = socket2::SockRef::from(&socket).set_tcp_notsent_lowat(self.unsent_limit);
                 if let Ok(stream) = cx.adopt(socket) {
                     let producer = cx.add_producer();
-                    self.server.handle_accepted(cx.now, cx.streams, stream, from, producer);
+                    self.server.handle_accepted(
+                        cx.now,
+                        cx.streams,
+                        stream,
+                        from,
+                        is_websocket,
+                        producer,
+                    );
                 }
             }
             Event::Received { stream, bytes } => {
@@ -57,8 +83,13 @@ impl Service for Clients {
 
     fn turn(&mut self, cx: &mut Context<'_>) -> Tick {
         let next = self.server.turn(cx.now, cx);
-        while let Some((client, reason)) = self.server.poll_expelled() {
-            tracing::warn!(%client, reason, "closed a client");
+        for Incident { is_closed, address: client, user, reason } in self.server.take_incidents() {
+            let user = Some(&*user).filter(|user| !user.is_empty());
+            if is_closed {
+                tracing::warn!(%client, user, reason, "closed a client");
+            } else {
+                tracing::warn!(%client, user, reason, "refused a client's command");
+            }
         }
         next
     }
@@ -97,7 +128,7 @@ impl Service for Clients {
     }
 
     fn stop(&mut self, cx: &mut Context<'_>) {
-        self.server.close_all(cx.streams);
+        self.server.stop(cx.streams);
     }
 
     fn report(&self, _: Tick, report: &mut ShardReport) {
@@ -111,6 +142,7 @@ impl Service for Clients {
             .into_iter()
             .for_each(|(name, help, value)| report.add_gauge(name, help, value as f64));
         report.add_queue("client_pending_bytes", load.pending_bytes, load.pending_limit);
+        report.add_queue("client_input_bytes", load.input_bytes, load.input_limit);
     }
 }
 
@@ -123,6 +155,19 @@ impl Wires for Streams {
     #[inline]
     fn unsent(&self, stream: StreamId) -> usize {
         Streams::unsent(self, stream)
+    }
+
+    #[inline]
+    fn is_writable(&self, stream: StreamId) -> bool {
+        Streams::is_writable(self, stream)
+    }
+
+    fn send(&mut self, stream: StreamId, parts: &[IoSlice<'_>]) -> usize {
+        Streams::send(self, stream, parts)
+    }
+
+    fn abort(&mut self, stream: StreamId) {
+        Streams::abort(self, stream);
     }
 
     fn notify_drained(&mut self, stream: StreamId) {
@@ -142,10 +187,6 @@ impl Host for Context<'_> {
     #[inline]
     fn wires(&mut self) -> &mut impl Wires {
         self.streams
-    }
-
-    fn has_other_subscribers(&self) -> bool {
-        self.switch.subscribers & !(1 << self.service) != 0
     }
 
     #[inline]

@@ -1,8 +1,14 @@
 //! Drops messages whose key was seen before, anywhere on this node.
+//!
+//! Requests and answers always pass: a retried request needs its answer, and responders copy a
+//! request's headers, key and all. An answer is known by its inbox prefix or, since that can be
+//! changed, by a mark that its request has left in the table.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 
+use super::ShardReport;
+use crate::client::INBOX_PREFIX;
 use crate::dedup::{Key, Sighting, Table};
 use crate::gossip::message::Selection;
 use crate::gossip::{Delivery, Message, Run};
@@ -11,8 +17,10 @@ use crate::time::Tick;
 /// One shard's use of the node's table.
 pub(super) struct KeyFilter {
     table: Arc<Table>,
-    /// The keys of the run at hand, and then whether each is a repeat.
+    /// The keys of the run at hand, each with whether it is a request's, and then a repeat.
     keys: Vec<(Key, bool)>,
+    is_on: bool,
+    is_used: bool,
     kept: Vec<u8>,
     pub early_evictions: u64,
     pub repeats_at_delivery: u64,
@@ -21,35 +29,88 @@ pub(super) struct KeyFilter {
 impl KeyFilter {
     pub fn new(table: Arc<Table>) -> Self {
         let kept = Vec::new();
-        Self { table, keys: Vec::new(), kept, early_evictions: 0, repeats_at_delivery: 0 }
+        Self {
+            is_on: !table.held_window(Tick::ZERO).is_zero(),
+            is_used: false,
+            table,
+            keys: Vec::new(),
+            kept,
+            early_evictions: 0,
+            repeats_at_delivery: 0,
+        }
     }
 
     #[inline]
     pub fn key(&self, message: &Message<'_>) -> Option<Key> {
-        (!message.key.is_empty()).then(|| self.table.key(message.subject, message.key))
+        self.applies_to(message).then(|| match message.reply {
+            [] => self.table.key(message.subject, message.key),
+            reply => self.table.key(reply, message.key).sibling(),
+        })
     }
 
-    /// Says whether the key is new. It is noted only once `action` has succeeded.
+    #[inline]
+    fn applies_to(&self, message: &Message<'_>) -> bool {
+        !message.key.is_empty()
+            && self.is_on
+            && !message.subject.starts_with(INBOX_PREFIX.as_bytes())
+    }
+
+    #[inline]
+    pub fn tend(&self, now: Tick) {
+        self.table.tend(now, self.is_used);
+    }
+
+    /// Adds what holds for the whole node, so only one shard does.
+    pub fn report(&self, now: Tick, report: &mut ShardReport) {
+        let window = self.table.held_window(now).as_secs_f64();
+        report.add_gauge("key_window_seconds", "How long keys are really remembered.", window);
+        if let Some(budget) = self.table.budget() {
+            let [limit, lasting] = [budget.limit(), budget.lasting()].map(|bytes| bytes as f64);
+            report.add_gauge("memory_budget_bytes", "The memory for clients and keys.", limit);
+            report.add_gauge(
+                "memory_booked_bytes",
+                "What subscriptions and keys hold of it.",
+                lasting,
+            );
+        }
+    }
+
+    /// Says whether the message passes. Its key is noted only once `action` has succeeded.
     #[inline]
     pub fn admit<E>(
         &mut self,
         now: Tick,
         key: Key,
+        is_request: bool,
         action: impl FnOnce() -> Result<(), E>,
     ) -> Result<bool, E> {
-        let sighting = self.table.insert_after(now, key, action)?;
+        let mut action = Some(action);
+        let mut act = || action.take().map_or(Ok(()), |action| action());
+        let sighting = self.table.insert_after(now, key, &mut act)?;
+        self.is_used = true;
         self.early_evictions += u64::from(sighting == Sighting::FirstEvicting);
-        Ok(sighting != Sighting::Repeat)
+        if sighting != Sighting::Repeat {
+            return Ok(true);
+        }
+        if is_request || self.table.contains(now, key.sibling()) {
+            act().map(|()| true)
+        } else {
+            Ok(false)
+        }
     }
 
     /// What is left of `run` without its repeats. It is copied only if it has some.
     pub fn filter<'a>(&'a mut self, now: Tick, run: Run<'a>) -> Option<Delivery<'a>> {
         let mut keys = std::mem::take(&mut self.keys);
         keys.clear();
-        keys.extend(run.messages().filter_map(|message| Some((self.key(&message)?, false))));
+        keys.extend(
+            run.messages()
+                .filter_map(|message| Some((self.key(&message)?, !message.reply.is_empty()))),
+        );
         let mut repeats = 0;
         for (key, is_repeat) in &mut keys {
-            *is_repeat = self.admit(now, *key, || Ok::<(), Infallible>(())) == Ok(false);
+            *is_repeat =
+                self.admit(now, *key, *is_repeat, || Ok::<(), Infallible>(())) == Ok(false);
             repeats += u64::from(*is_repeat);
         }
         self.keys = keys;
@@ -62,7 +123,7 @@ impl KeyFilter {
         let mut messages = run.messages();
         let mut selection = Selection::new(run.position.map_or(0, |first| first.number));
         while let Some(message) = messages.next() {
-            if message.key.is_empty() || verdicts.next() == Some(false) {
+            if !self.applies_to(&message) || verdicts.next() == Some(false) {
                 selection.keep(&messages, &mut self.kept);
             }
         }

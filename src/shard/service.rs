@@ -120,11 +120,6 @@ impl Context<'_> {
         self.streams.adopt(socket).inspect(|id| self.owners.set(*id, Owner::Service(self.service)))
     }
 
-    /// Whether any other service, or any other shard, has subscribers.
-    pub fn has_other_subscribers(&self) -> bool {
-        self.switch.has_other_subscribers(self.service)
-    }
-
     /// A place for a new publisher, on each of the shard's lanes in turn.
     pub fn add_producer(&mut self) -> Producer {
         self.switch.lanes.add_producer()

@@ -55,10 +55,6 @@ impl Switch {
         }
     }
 
-    pub fn has_other_subscribers(&self, service: u8) -> bool {
-        self.subscribers & !(1 << service) != 0 || self.port.has_audience()
-    }
-
     #[inline]
     pub fn publish(
         &mut self,
@@ -78,7 +74,7 @@ impl Switch {
         // The key is noted only once the lane has the message, or a retry would be taken for a repeat.
         let mut hand_to_lane = || self.lanes.publish(now, producer, message);
         let is_fresh = match key {
-            Some(key) => self.keys.admit(now, key, hand_to_lane)?,
+            Some(key) => self.keys.admit(now, key, !message.reply.is_empty(), hand_to_lane)?,
             None => hand_to_lane().map(|()| true)?,
         };
         if !is_fresh {
@@ -126,6 +122,7 @@ impl Switch {
         services: &mut [Box<dyn Service>],
     ) {
         let Self { lanes, keys, port, subscribers, is_stalled, .. } = self;
+        keys.tend(now);
         let for_bus = port.has_audience();
         if *subscribers == 0 && !for_bus {
             return lanes.skip_deliveries(now);
@@ -167,6 +164,9 @@ impl Switch {
         self.counters.read_into(&mut report.counts);
         self.drops.read_into(&mut report.counts);
         self.lanes.report(now, report);
+        if self.shard == 0 {
+            self.keys.report(now, report);
+        }
         report.add_queue("bus", self.port.backlog(), MAX_LENT + 1);
     }
 }

@@ -78,15 +78,33 @@ fn a_repeat_from_a_peer_is_cut_out_of_its_run() {
 }
 
 #[test]
-fn keys_beyond_the_tables_size_are_forgotten_early_and_counted() {
+fn keys_beyond_the_memory_budget_are_forgotten_early_and_counted() {
     let mut config = config(1);
     config.node.dedup_keys = 1024;
+    config.node.memory_budget = Some(bruit::settings::Size::kib(256));
     let node = ready(config);
     let mut publisher = node.publisher().unwrap();
-    for id in (0..10_000).map(u64::to_le_bytes) {
+    for id in (0..20_000).map(u64::to_le_bytes) {
         publisher.publish(Message::new("a", b"").with_key(&id)).unwrap();
     }
     wait_until("evictions are counted", || {
-        count(&node, "shard_early_key_evictions") >= 10_000 - 4096
+        count(&node, "shard_early_key_evictions") >= 20_000 - 4 * 4096
     });
+}
+
+#[test]
+fn a_small_table_grows_to_keep_its_window_and_with_no_window_every_repeat_passes() {
+    for (window, copies) in [("2m", 1), ("off", 2)] {
+        let mut config = config(1);
+        config.node.dedup_keys = 1024;
+        config.node.dedup_window = bruit::settings::Value::parse(window).unwrap();
+        let node = ready(config);
+        let (mut subscription, mut publisher) =
+            (node.subscribe("a").unwrap(), node.publisher().unwrap());
+        for id in (0..10_000).chain(0..10_001).map(u64::to_le_bytes) {
+            publisher.publish(Message::new("a", &id).with_key(&id)).unwrap();
+        }
+        (0..copies).for_each(|_| expect_numbers(&mut subscription, 0..10_000));
+        expect_numbers(&mut subscription, 10_000..10_001);
+    }
 }

@@ -152,3 +152,19 @@ fn what_was_flushed_arrives_with_consecutive_positions() {
         assert_eq!((position.stream, position.number), (start.stream, start.number + expected));
     }
 }
+
+#[test]
+fn subscriptions_read_one_copy_of_a_large_message_in_its_place() {
+    let node = ready(config(1));
+    let mut subscriptions = [(); 3].map(|()| node.subscribe("blob").unwrap());
+    let mut publisher = node.publisher().unwrap();
+    for (number, size) in (0..).zip([64, 1 << 20, 64]) {
+        publish_numbers(&mut publisher, "blob", number..number + 1, size);
+    }
+    let places = subscriptions.each_mut().map(|subscription| {
+        expect_numbers(subscription, 0..1);
+        next(subscription, |_, message| (number(message), message.payload.as_ptr()))
+    });
+    assert_eq!(places, [(1, places[0].1); 3]);
+    subscriptions.iter_mut().for_each(|subscription| expect_numbers(subscription, 2..3));
+}

@@ -73,3 +73,42 @@ fn a_cancelled_receive_loses_nothing_and_a_panicking_waker_stops_no_shard() {
     publish_numbers(&mut publisher, "news", 1..2, 8);
     expect_numbers(&mut subscription, 0..2);
 }
+
+#[test]
+fn a_subscription_is_a_stream_whose_task_can_answer_requests() {
+    let node = ready(config(2));
+    let (mut requests, mut publisher) =
+        (node.subscribe("greet").unwrap(), node.publisher().unwrap());
+    let headers = bruit::header_block([("Name", "José"), ("Nats-Msg-Id", "7")]).unwrap();
+    let request = Message::new("greet", b"").with_headers(&headers);
+    assert!(matches!(
+        node.request(Message::new("void", b""), SHORT),
+        Err(bruit::RequestError::TimedOut)
+    ));
+    let mut requester = node.requester().unwrap();
+    let ask = async move {
+        for _ in 0..2 {
+            assert_eq!(
+                requester.request_async(request).await.unwrap().payload(),
+                "José".as_bytes()
+            );
+        }
+    };
+    let answer = async move {
+        for _ in 0..2 {
+            let next = |cx: &mut Context<'_>| {
+                futures_core::Stream::poll_next(std::pin::Pin::new(&mut requests), cx)
+            };
+            let event = std::future::poll_fn(next).await;
+            let Some(bruit::OwnedEvent::Message { message, .. }) = event else {
+                panic!("{event:?}")
+            };
+            let request = message.as_message();
+            assert_eq!(request.subject_str(), "greet");
+            let (inbox, name) = (request.reply_str().unwrap(), request.header("name").unwrap());
+            let answer = Message::new(inbox, name.as_bytes()).with_headers(request.headers);
+            publisher.publish_async(answer).await.unwrap();
+        }
+    };
+    run_all(vec![Box::new(ask), Box::new(answer)]);
+}

@@ -18,11 +18,11 @@ use crate::support::{
 };
 use crate::{Secrets, TOKEN, borrowed};
 
-fn in_project(path: &str) -> PathBuf {
+pub fn in_project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
-fn installed(path: &str) -> Option<PathBuf> {
+pub fn installed(path: &str) -> Option<PathBuf> {
     let path = Some(in_project(path)).filter(|path| path.exists());
     if path.is_none() {
         skip("the clients that tools/clients/install fetches");

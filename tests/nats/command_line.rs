@@ -15,7 +15,7 @@ fn at(node: &Node, arguments: &[&str]) -> Command {
 }
 
 /// Runs a command with `input` on stdin, and returns its exit status and stderr.
-fn run(mut command: Command, input: &[u8]) -> (i32, String) {
+pub fn run(mut command: Command, input: &[u8]) -> (i32, String) {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(input).unwrap();
     file.rewind().unwrap();
@@ -24,7 +24,7 @@ fn run(mut command: Command, input: &[u8]) -> (i32, String) {
 }
 
 #[track_caller]
-fn assert_fails(outcome: (i32, String), status: i32, cause: &str) {
+pub fn assert_fails(outcome: (i32, String), status: i32, cause: &str) {
     assert!(outcome.0 == status && outcome.1.contains(cause), "{outcome:?}");
     assert_eq!(outcome.1.lines().count(), 1, "{outcome:?}");
 }
@@ -192,6 +192,35 @@ fn pub_and_sub_log_in_over_tls_and_never_fall_back_to_plain_text() {
 }
 
 #[test]
+fn request_prints_the_answers_and_sub_the_subjects() {
+    let node = Node::start(&["--client-websocket=127.0.0.1:0"]);
+    let mut responder = node.client();
+    responder.subscribe("ask");
+    let sub = Sub::start(at(&node, &["sub", "*", "--subjects", "--count=2"]));
+    let unused = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let servers = format!("--server=nats://{unused},ws://{}", node.address("websocket"));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for _ in 0..2 {
+                let request = responder.receive();
+                assert_eq!(request.headers, b"NATS/1.0\r\nColour: deep blue\r\n\r\n");
+                ["one", "two"].iter().for_each(|answer| responder.publish(&request.reply, answer));
+            }
+        });
+        for flags in [["--replies=2", "--timeout=60s"], ["--replies=all", "--timeout=2s"]] {
+            let mut request = bruit(&["request", "ask", "who?", "-HColour:deep blue", &servers]);
+            assert_eq!(output(request.args(flags)), "one\ntwo\n");
+        }
+    });
+    assert_eq!(sub.finish().1, b"ask who?\nask who?\n");
+    assert_fails(run(at(&node, &["request", "void", "--timeout=50ms"]), b"x"), 1, "no answer");
+    assert_fails(run(at(&node, &["pub", "a", "x", "--header=no colon"]), b""), 2, "NAME:VALUE");
+    let outcome =
+        run(bruit(&["pub", "a", "x", &format!("--server=nats://ann:hunter2@{unused}")]), b"");
+    assert!(outcome.0 == 1 && !outcome.1.contains("hunter2"), "{outcome:?}");
+}
+
+#[test]
 fn the_benchmark_accounts_for_every_message_on_its_own_relays_and_on_a_target() {
     let _turn = alone();
     let node = Node::start(&[]);
@@ -199,6 +228,7 @@ fn the_benchmark_accounts_for_every_message_on_its_own_relays_and_on_a_target() 
         format!("--target={} --target-pid={}", node.address("client"), node.process().pid());
     for flags in [
         "--nodes=2 --origins=2 --subjects=5",
+        "--tls --websocket",
         &format!("{target} --keyed --connections=20 --subscriptions=100"),
     ] {
         let mut bench = bruit(&["bench", "client", "--json", "--seconds=0.2"]);

@@ -3,9 +3,13 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod browser;
 mod clients;
 mod command_line;
+mod crowds;
 mod differential;
+mod logins;
+mod monitoring;
 mod port;
 
 use support::{command, output, program};

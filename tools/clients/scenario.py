@@ -58,6 +58,24 @@ async def headers_and_keys(near: Client, middle: Client, far: Client) -> None:
     assert (await subscription.next_msg(PATIENCE)).data == b"last"
 
 
+async def keyed_requests(clients: list[Client]) -> None:
+    """Responders copy a request's headers, and a retry has the same key."""
+
+    async def echo(request: Msg) -> None:
+        await request.respond(b"here")
+
+    for client in clients:
+        await client.subscribe("roll.call", cb=echo)
+        await subscribe(client, "unused")
+    headers = {"Nats-Msg-Id": "7"}
+    for inbox in ("_INBOX.roll", "own.prefix"):
+        answers = await subscribe(clients[0], inbox)
+        for _ in range(2):
+            await clients[0].publish("roll.call", reply=inbox, headers=headers)
+            for _ in clients:
+                assert (await answers.next_msg(PATIENCE)).headers == headers
+
+
 async def large_request(near: Client, far: Client) -> None:
     service = await subscribe(far, "reverse")
     question = (bytes(range(251)) * 5000)[: 1 << 20]
@@ -113,6 +131,7 @@ async def main(addresses: list[str], secure: list[str]) -> None:
     near, middle, far = [await connect(address, secure) for address in addresses]
     await wildcards(near, far)
     await headers_and_keys(near, middle, far)
+    await keyed_requests([near, middle, far])
     await large_request(near, far)
     await refusals(middle)
     await mistakes(middle)

@@ -17,11 +17,12 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use self::history::History;
 use super::Usage;
 use super::admin_port::AdminPort;
-use crate::admin::Status;
+use crate::admin::{Connz, Status};
 use crate::settings::Value;
 
 /// How long to wait for a key before looking for a new status.
 const KEY_WAIT: Duration = Duration::from_millis(50);
+const BUSIEST_CLIENTS: &str = "/connz?sort=load&limit=100";
 const PAGE_ROWS: u16 = 10;
 
 #[derive(clap::Args)]
@@ -40,6 +41,9 @@ struct Dashboard {
     fault: Option<String>,
     is_paused: bool,
     neighbors: TableState,
+    clients: Connz,
+    /// Whether the clients have the neighbours' room too.
+    is_on_clients: bool,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
@@ -48,14 +52,22 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         return Err(Usage(advice.to_owned()).into());
     }
     let history = History::new(args.node.status()?);
-    let dashboard =
-        Dashboard { history, fault: None, is_paused: false, neighbors: TableState::default() };
+    let dashboard = Dashboard {
+        history,
+        fault: None,
+        is_paused: false,
+        neighbors: TableState::default(),
+        clients: Connz::default(),
+        is_on_clients: false,
+    };
 
     // A node that hangs must not hang the keyboard, so another thread does the asking.
     let (sender, statuses) = channel::bounded(1);
     std::thread::spawn(move || {
         std::thread::sleep(args.interval.min(5 * KEY_WAIT));
-        while sender.send(args.node.status()).is_ok() {
+        // A node may keep its clients to itself.
+        let clients = || args.node.get(BUSIEST_CLIENTS).unwrap_or_default();
+        while sender.send(args.node.status().map(|status| (status, clients()))).is_ok() {
             std::thread::sleep(args.interval.max(KEY_WAIT));
         }
     });
@@ -73,7 +85,7 @@ impl Dashboard {
     fn show(
         mut self,
         terminal: &mut DefaultTerminal,
-        statuses: &Receiver<anyhow::Result<Status>>,
+        statuses: &Receiver<anyhow::Result<(Status, Connz)>>,
         stop: &AtomicBool,
     ) -> anyhow::Result<()> {
         let mut is_stale = true;
@@ -86,8 +98,13 @@ impl Dashboard {
                 break;
             }
             if let Some(look) = statuses.try_recv().ok().filter(|_| !self.is_paused) {
-                self.fault =
-                    look.map(|status| self.history.add(status)).err().map(|e| format!("{e:#}"));
+                self.fault = look
+                    .map(|(status, clients)| {
+                        self.history.add(status);
+                        self.clients = clients;
+                    })
+                    .err()
+                    .map(|e| format!("{e:#}"));
                 is_stale = true;
             }
         }
@@ -100,6 +117,7 @@ impl Dashboard {
         match key.code {
             KeyCode::Char('q' | 'Q') | KeyCode::Esc => return false,
             KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => return false,
+            KeyCode::Char('c') => self.is_on_clients = !self.is_on_clients,
             KeyCode::Char(' ') => self.is_paused = !self.is_paused,
             KeyCode::Down | KeyCode::Char('j') => self.neighbors.select_next(),
             KeyCode::Up | KeyCode::Char('k') => self.neighbors.select_previous(),

@@ -14,9 +14,9 @@ use ratatui::widgets::{
 
 use super::Dashboard;
 use super::history::History;
-use crate::admin::{Neighbor, Status};
+use crate::admin::{Connz, Neighbor, Status};
 use crate::cli::exit::printable;
-use crate::cli::{status, units};
+use crate::cli::{clients, status, units};
 use crate::gossip::Role;
 
 struct Series {
@@ -66,7 +66,16 @@ pub(super) fn draw(frame: &mut Frame, dashboard: &mut Dashboard) {
     draw_chart(frame, chart, history);
     draw_shards(frame, middle_left, history);
     draw_drops(frame, middle_right, history);
-    draw_neighbors(frame, bottom, dashboard);
+    let for_neighbors = dashboard.history.latest.neighbors().len().min(100) as u16 + 3;
+    let left_over = bottom.height - for_neighbors.min(bottom.height);
+    let client_rows = match dashboard.is_on_clients {
+        true => bottom.height,
+        false if dashboard.clients.total > 0 && left_over >= 4 => left_over,
+        false => 0,
+    };
+    let [neighbors, clients] = bottom.layout(&Layout::vertical([Fill(1), Length(client_rows)]));
+    draw_neighbors(frame, neighbors, dashboard);
+    draw_clients(frame, clients, &dashboard.clients);
     frame.render_widget(foot_line(dashboard), foot);
 }
 
@@ -112,7 +121,14 @@ fn foot_line(dashboard: &Dashboard) -> Line<'static> {
     match (&dashboard.fault, reload_error) {
         (Some(fault), _) => line.push_span(printable(fault).red()),
         (_, Some(error)) => line.push_span(format!("reload failed: {}", printable(error)).yellow()),
-        _ => line.extend(["space".bold(), pause, "↑↓".bold(), " scroll".dim()]),
+        _ => line.extend([
+            "space".bold(),
+            pause,
+            "↑↓".bold(),
+            " scroll  ".dim(),
+            "c".bold(),
+            " clients".dim(),
+        ]),
     }
     line
 }
@@ -308,6 +324,22 @@ fn draw_neighbors(frame: &mut Frame, area: Rect, dashboard: &mut Dashboard) {
         .row_highlight_style(Style::new().reversed())
         .block(block);
     frame.render_stateful_widget(table, area, &mut dashboard.neighbors);
+}
+
+fn draw_clients(frame: &mut Frame, area: Rect, connz: &Connz) {
+    let row = |cells: [String; 8]| {
+        let line = |(column, text): (usize, &String)| match printable(text) {
+            text if column < 4 => Line::from(text),
+            number => right(number),
+        };
+        Row::new(cells.iter().enumerate().map(line))
+    };
+    let widths =
+        [Fill(1), Fill(1), Length(21), Length(3), Length(5), Length(7), Length(7), Length(8)];
+    let table = Table::new(connz.connections.iter().map(clients::cells).map(row), widths)
+        .header(row(clients::COLUMNS.map(str::to_owned)).dim())
+        .block(panel("Clients").title(note(&format!("{}, busiest first", connz.total))));
+    frame.render_widget(table, area);
 }
 
 fn neighbor_cells(neighbor: &Neighbor<'_>, status: &Status) -> [Line<'static>; 12] {

@@ -1,15 +1,16 @@
 //! What each command does.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::Server;
 use super::deliver::Audience;
 use super::input::Stop;
-use crate::client::connection::{End, Options, Wait, error_line};
+use super::{Incident, Server};
+use crate::client::connection::Wait;
+use crate::client::end::{End, error_line};
 use crate::client::group::Extent;
 use crate::client::parser::Command;
 use crate::client::refusal::{Cause, Refusal};
+use crate::client::text::Headers;
 use crate::client::{Host, Wires, text};
 use crate::dedup::Key;
 use crate::gossip::subject::RESERVED_PREFIX;
@@ -100,7 +101,7 @@ impl Server {
                     && account.publish.allows(subject);
             }
             let has_reply = !message.reply.is_empty();
-            if !connection.has_headers && !message.headers.is_empty() {
+            if connection.headers == Headers::Without && !message.headers.is_empty() {
                 return Err(end(End::ParserError));
             }
             let refused = |cause| Obstacle::Refused(Refusal::Publish(message.subject, cause));
@@ -110,7 +111,11 @@ impl Server {
             if has_reply && !text::is_subject(message.reply) {
                 return Err(refused(Cause::Reply));
             }
-            if !is_allowed {
+            let is_answer = !is_allowed
+                && !subject.starts_with(RESERVED_PREFIX.as_bytes())
+                && !account.publish.denies(subject)
+                && connection.responses.as_mut().is_some_and(|it| it.allows(now, subject));
+            if !is_allowed && !is_answer {
                 return Err(refused(Cause::Permission));
             }
             if has_reply && subject.starts_with(b"$JS.") {
@@ -128,6 +133,11 @@ impl Server {
                 },
             )?;
             account.charge(now, message.size());
+            if is_answer {
+                connection.responses.iter_mut().for_each(|it| it.note_answered(subject));
+            }
+            connection.meter.total.in_msgs += 1;
+            connection.meter.total.in_bytes += message.size() as u64;
             self.tally.traffic.published_messages += 1;
             self.tally.traffic.published_bytes += message.size() as u64;
             if !is_fresh {
@@ -135,7 +145,7 @@ impl Server {
             }
             extent.add(message);
             // Each `+OK` goes before its own message.
-            if extent.is_full() || connection.is_verbose {
+            if extent.is_full(self.subscriptions.route.targets.len()) || connection.is_verbose {
                 break;
             }
         }
@@ -158,7 +168,7 @@ impl Server {
         self.fan_out(now, wires, &answer, Extent::of(&answer), Audience::Only(stream));
     }
 
-    /// Acts on any command but a publication or a ping.
+    /// Acts on `SUB` or `UNSUB`.
     #[inline(never)]
     pub(super) fn control(
         &mut self,
@@ -168,7 +178,6 @@ impl Server {
         command: Command<'_>,
     ) -> Result<(), End> {
         match command {
-            Command::Connect(options) => self.connect(now, wires, stream, options)?,
             Command::Subscribe { pattern, queue, sid } => {
                 if let Err(cause) = self.subscribe(stream, pattern, queue, sid)? {
                     self.refuse(now, wires, stream, Refusal::Subscribe(pattern, cause));
@@ -176,66 +185,11 @@ impl Server {
                 }
             }
             Command::Unsubscribe { sid, limit } => self.unsubscribe(stream, sid, limit),
-            Command::Ping | Command::Ignored | Command::Publish(_) => return Ok(()),
+            Command::Connect(_) | Command::Ping | Command::Ignored | Command::Publish(_) => {
+                return Ok(());
+            }
         }
         self.acknowledge(now, wires, stream);
-        Ok(())
-    }
-
-    fn connect(
-        &mut self,
-        now: Tick,
-        wires: &mut impl Wires,
-        stream: StreamId,
-        options: &[u8],
-    ) -> Result<(), End> {
-        let options: Options = serde_json::from_slice(options).map_err(|_| End::ParserError)?;
-        self.connections.get(stream).ok_or(End::Left)?.credential = options.credential();
-        self.log_in(now, wires, stream)?;
-        let connection = self.connections.get(stream).ok_or(End::Left)?;
-        connection.is_verbose = options.verbose.unwrap_or(connection.is_verbose);
-        connection.wants_echo = options.echo.unwrap_or(connection.wants_echo);
-        connection.has_headers = options.headers.unwrap_or(connection.has_headers);
-        connection.takes_updates = match options.protocol {
-            None | Some(0) => false,
-            Some(1) => true,
-            Some(_) => return Err(End::BadProtocolVersion),
-        };
-        if options.no_responders == Some(true) && !connection.has_headers {
-            return Err(End::NoRespondersWithoutHeaders);
-        }
-        Ok(())
-    }
-
-    /// Gives a client the rights that its credential now has, and ends the subscriptions beyond them.
-    pub(super) fn log_in(
-        &mut self,
-        now: Tick,
-        wires: &mut impl Wires,
-        stream: StreamId,
-    ) -> Result<(), End> {
-        let connection = self.connections.get(stream).ok_or(End::Left)?;
-        let account = self.access.account(connection.credential).ok_or(End::Unauthorized)?;
-        if connection
-            .account
-            .replace(account.clone())
-            .is_some_and(|old| Arc::ptr_eq(&old, &account))
-        {
-            return Ok(());
-        }
-        if let Some(Wait::Quota(opens)) = &mut connection.wait {
-            *opens = now;
-        }
-        self.subscriptions.forget_route();
-        let patterns =
-            connection.subscriptions.iter().map(|id| (*id, self.subscriptions.pattern(*id)));
-        let revoked: Vec<_> = patterns.filter(|(_, it)| !account.subscribe.allows(it)).collect();
-        for (id, _) in &revoked {
-            self.subscriptions.remove(connection, *id);
-        }
-        for (_, pattern) in &revoked {
-            self.refuse(now, wires, stream, Refusal::Subscribe(pattern, Cause::Permission));
-        }
         Ok(())
     }
 
@@ -256,7 +210,7 @@ impl Server {
         } else if !account.subscribe.allows(pattern) {
             Err(Cause::Permission)
         } else if connection.subscriptions.len() >= self.config.client_max_subscriptions
-            || self.subscriptions.bytes() >= self.config.client_subscription_bytes.0
+            || !self.subscriptions.has_room(self.config.client_subscription_bytes.0)
         {
             Err(Cause::TooManySubscriptions)
         } else if self.subscriptions.find(connection, sid).is_some() {
@@ -272,14 +226,14 @@ impl Server {
     fn unsubscribe(&mut self, stream: StreamId, sid: &[u8], limit: u64) {
         let Some(connection) = self.connections.get(stream) else { return };
         let Some(id) = self.subscriptions.find(connection, sid) else { return };
-        let subscription = &mut self.subscriptions.all[id as usize];
+        let subscription = &mut self.subscriptions.all[id];
         subscription.limit = limit;
         if subscription.delivered >= limit {
             self.subscriptions.remove(connection, id);
         }
     }
 
-    fn acknowledge(&mut self, now: Tick, wires: &mut impl Wires, stream: StreamId) {
+    pub(super) fn acknowledge(&mut self, now: Tick, wires: &mut impl Wires, stream: StreamId) {
         if self.connections.get(stream).is_some_and(|it| it.is_verbose) {
             self.say(now, wires, stream, OK);
         }
@@ -294,6 +248,14 @@ impl Server {
         refusal: Refusal<'_>,
     ) {
         let text = refusal.record(&mut self.tally.drops);
-        self.say(now, wires, stream, &error_line(&text));
+        let line = error_line(&text);
+        if let Some(connection) =
+            self.connections.get(stream).filter(|_| self.loggable_refusals > 0)
+        {
+            self.loggable_refusals -= 1;
+            let (address, user) = (connection.profile.address, connection.profile.user.clone());
+            self.incidents.push(Incident { is_closed: false, address, user, reason: text });
+        }
+        self.say(now, wires, stream, &line);
     }
 }

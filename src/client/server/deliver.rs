@@ -3,13 +3,20 @@
 use smallvec::SmallVec;
 
 use super::Server;
-use crate::client::connection::End;
+use crate::client::Wires;
+use crate::client::backlog::Tail;
+use crate::client::end::End;
 use crate::client::group::{Extent, MAX_GROUP};
 use crate::client::outlet::Pressure;
-use crate::client::{Wires, text};
+use crate::client::text::{self, Headers};
 use crate::gossip::Message;
 use crate::io::StreamId;
 use crate::time::Tick;
+
+/// A message is held once for all its subscribers if it is this long,
+const SHARED_LEN: usize = 4 << 10;
+/// and the further copies would be this long together.
+const SHARED_COPIES_LEN: usize = 128 << 10;
 
 /// Which connections a message is for.
 #[derive(Clone, Copy)]
@@ -43,7 +50,7 @@ impl Server {
         for message in messages {
             let (subject, connections) = (message.subject, &mut self.connections);
             let joins = group.last().is_some_and(|last: &Message<'_>| {
-                !extent.is_full()
+                !extent.is_full(self.subscriptions.route.targets.len())
                     && (std::ptr::eq(last.subject, subject)
                         || self.subscriptions.shares_route(subject, connections))
             });
@@ -80,14 +87,19 @@ impl Server {
         extent: Extent,
         audience: Audience,
     ) -> bool {
-        if self.subscriptions.route.has_overlap && group.len() > 1 {
+        let copies = self.subscriptions.route.targets.len().saturating_sub(1);
+        let is_large = |size: usize| size >= SHARED_LEN && size * copies >= SHARED_COPIES_LEN;
+        let has_large = is_large(extent.size) && group.iter().any(|it| is_large(it.size()));
+        if (has_large || self.subscriptions.route.has_overlap) && group.len() > 1 {
             return self.fan_out_singly(now, wires, group, audience);
         }
+        let body = has_large
+            .then(|| self.outflow.bodies.share(&[group[0].headers, group[0].payload, b"\r\n"]));
         let (mut is_held, mut needs_tidying) = (false, false);
         let is_stencilled = self.subscriptions.route.targets.len() > 1 && extent.suits_stencil();
         self.stencil.clear();
         for &id in &self.subscriptions.route.targets {
-            let subscription = &mut self.subscriptions.all[id as usize];
+            let subscription = &mut self.subscriptions.all[id];
             let connection = self.connections.get(subscription.stream);
             let Some(connection) = connection.filter(|_| audience.includes(subscription.stream))
             else {
@@ -98,21 +110,34 @@ impl Server {
                 Some(start) => (start, Extent::of(start)),
                 None => (group, extent),
             };
-            let (sid, has_headers) = (&subscription.sid[..], connection.has_headers);
-            let append = |out: &mut Vec<u8>| {
-                if is_stencilled {
-                    return self.stencil.write(messages, sid, has_headers, out);
-                }
-                for message in messages {
-                    text::write_delivery(message, sid, has_headers, out);
-                }
-            };
+            let (sid, style) = (&subscription.sid[..], connection.headers);
+            let (outlet, flow) = (&mut connection.outlet, &mut self.outflow);
+            let size = (extent.count, extent.len_for(sid));
             let pressure = if connection.is_overflowing {
                 Pressure::Overflow
+            } else if let Some(body) = &body {
+                let message = &group[0];
+                let skipped = if style == Headers::AsSent { 0 } else { message.headers.len() };
+                let append = |out: &mut Vec<u8>| _ = text::write_head(message, sid, style, out);
+                let tail = Some(Tail(body.clone(), skipped));
+                outlet.write(now, flow, wires, (1, size.1 - extent.size), append, tail)
             } else {
-                let len = extent.len_for(sid);
-                connection.outlet.write(now, &mut self.budget, wires, extent.count, len, append)
+                let append = |out: &mut Vec<u8>| {
+                    if is_stencilled {
+                        return self.stencil.write(messages, sid, style, out);
+                    }
+                    for message in messages {
+                        text::write_delivery(message, sid, style, out);
+                    }
+                };
+                outlet.write(now, flow, wires, size, append, None)
             };
+            if let Some(responses) = &mut connection.responses {
+                let requests = messages.iter().filter(|message| !message.reply.is_empty());
+                requests.for_each(|request| responses.expect(now, request.reply));
+            }
+            connection.meter.total.out_msgs += extent.count as u64;
+            connection.meter.total.out_bytes += extent.size as u64;
             let count = extent.count as u64;
             subscription.delivered += count;
             self.tally.traffic.delivered_messages += count;
@@ -130,7 +155,7 @@ impl Server {
         is_held
     }
 
-    /// A connection gets a message for all its subscriptions before it gets the next.
+    /// For large messages, and so that a connection gets a message for all its subscriptions before it gets the next.
     fn fan_out_singly(
         &mut self,
         now: Tick,
@@ -148,7 +173,7 @@ impl Server {
     #[cold]
     fn tidy_route(&mut self, wires: &mut impl Wires) {
         for id in std::mem::take(&mut self.subscriptions.route.targets) {
-            let Some(subscription) = self.subscriptions.all.get(id as usize) else { continue };
+            let Some(subscription) = self.subscriptions.all.get(id) else { continue };
             let stream = subscription.stream;
             let Some(connection) = self.connections.get(stream) else { continue };
             if connection.is_overflowing {

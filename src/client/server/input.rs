@@ -6,11 +6,13 @@
 use smallvec::SmallVec;
 
 use super::Server;
-use crate::client::connection::{End, Wait};
+use crate::client::connection::Wait;
+use crate::client::end::End;
 use crate::client::group::MAX_GROUP;
+use crate::client::outlet::Wrapping;
 use crate::client::parser::{Command, MAX_LINE, Unparsed, parse, parse_usual};
 use crate::client::refusal::{Cause, Refusal};
-use crate::client::tls::{HANDSHAKE_RECORD, Tls};
+use crate::client::transport::{HANDSHAKE_RECORD, Tls, Transport};
 use crate::client::{Host, Wires, text};
 use crate::io::StreamId;
 use crate::time::Tick;
@@ -30,7 +32,7 @@ impl From<End> for Stop {
 }
 
 impl Server {
-    /// Takes the next bytes from a client.
+    /// Takes the next bytes from a client that is not paused.
     pub fn handle_bytes(
         &mut self,
         now: Tick,
@@ -42,38 +44,69 @@ impl Server {
             return;
         }
         let Some(connection) = self.connections.get(stream) else { return };
-        (connection.quiet_since, connection.unanswered_pings) = (now, 0);
-        let mut held = std::mem::take(&mut connection.input);
-        let stop = match self.unseal(host.wires(), stream, bytes, &mut held) {
-            Ok(fresh) => self.work_through(now, host, stream, &mut held, fresh),
-            Err(end) => Stop::End(end),
-        };
-        self.settle(host.wires(), stream, held, stop);
+        (connection.heard_at, connection.quiet_since, connection.unanswered_pings) = (now, now, 0);
+        if matches!(connection.outlet.wrapping, Wrapping::Plain) && !connection.owes_tls {
+            return self.take_input(now, host, stream, bytes);
+        }
+        match self.unwrap(host.wires(), stream, bytes) {
+            Ok(()) => self.take_input(now, host, stream, &[]),
+            Err(stop) => self.settle(now, host.wires(), stream, stop),
+        }
     }
 
-    /// Decrypts `bytes` onto the end of `held`, or returns them if the connection is plain.
-    fn unseal<'a>(
+    /// Passes `bytes` through the connection's transport, into its inlet.
+    fn unwrap(
         &mut self,
         wires: &mut impl Wires,
         stream: StreamId,
-        bytes: &'a [u8],
-        held: &mut Vec<u8>,
-    ) -> Result<&'a [u8], End> {
+        bytes: &[u8],
+    ) -> Result<(), Stop> {
         let connection = self.connections.get(stream).ok_or(End::Left)?;
         if std::mem::take(&mut connection.owes_tls) {
             let is_hello = bytes.first() == Some(&HANDSHAKE_RECORD);
             let config = self.access.tls.clone().filter(|_| is_hello).ok_or(End::TlsRequired)?;
-            connection.outlet.tls = Some(Tls::accept(config).map_err(|_| End::TlsFailed)?.into());
+            let tls = Some(Tls::accept(config).map_err(End::from)?);
+            connection.outlet.wrapping =
+                Wrapping::Layered(Transport { tls, websocket: None }.into());
         }
-        let Some(tls) = &mut connection.outlet.tls else { return Ok(bytes) };
-        tls.open(bytes, held).map_err(|_| End::TlsFailed)?;
-        if tls.has_output() {
-            if wires.unsent(stream) > self.config.client_max_pending.0 {
-                return Err(End::SlowConsumer);
+        match &mut connection.outlet.wrapping {
+            Wrapping::Layered(transport) if !transport.is_securing() => {
+                transport.open(bytes, &mut connection.inlet.bytes).map_err(End::from)?;
+                Ok(self.answer_transport(wires, stream)?)
             }
-            connection.outlet.send_now(wires, &[]);
+            _ => Err(self.secure(stream, bytes)),
         }
-        Ok(&[])
+    }
+
+    /// Sends what the transport owes, and the greeting once its handshakes are over.
+    pub(super) fn answer_transport(
+        &mut self,
+        wires: &mut impl Wires,
+        stream: StreamId,
+    ) -> Result<(), End> {
+        let outlet = &mut self.connections.get(stream).ok_or(End::Left)?.outlet;
+        if outlet.transport().is_some_and(Transport::has_output) {
+            outlet.answer(&self.outflow, wires).then_some(()).ok_or(End::SlowConsumer)?;
+        }
+        self.greet_if_ready(wires, stream);
+        Ok(())
+    }
+
+    /// Acts on what the connection's inlet holds, and then on `fresh`. It must not be in any line.
+    pub(super) fn take_input(
+        &mut self,
+        now: Tick,
+        host: &mut impl Host,
+        stream: StreamId,
+        fresh: &[u8],
+    ) {
+        let Some(connection) = self.connections.get(stream) else { return };
+        let mut held = std::mem::take(&mut connection.inlet.bytes);
+        let offered = held.len() + fresh.len();
+        let stop = self.work_through(now, host, stream, &mut held, fresh);
+        let Some(connection) = self.connections.get(stream) else { return };
+        (connection.inlet.has_advanced, connection.inlet.bytes) = (held.len() < offered, held);
+        self.settle(now, host.wires(), stream, stop);
     }
 
     /// Acts on `held` and then on `fresh`, and leaves in `held` what remains of both.
@@ -134,7 +167,7 @@ impl Server {
         input: &mut &[u8],
     ) -> Result<(), Stop> {
         let is_admitted = self.connections.get(stream).ok_or(End::Left)?.account.is_some();
-        let (command, len) = match parse(input, self.about.max_payload) {
+        let (command, len) = match parse(input, self.shared.max_payload) {
             Ok(parsed @ (Command::Connect(_), _)) => parsed,
             Err(Unparsed::ShortLine) => return Err(Stop::Short(None)),
             Err(Unparsed::LineTooLong) => return Err(End::LineTooLong.into()),
@@ -155,6 +188,7 @@ impl Server {
                     (1, Ok(()))
                 }
             },
+            Command::Connect(options) => (1, self.connect(now, host.wires(), stream, options)),
             Command::Ping => {
                 self.handle_ping(now, host, stream);
                 (1, Ok(()))
@@ -181,7 +215,7 @@ impl Server {
             let (start, mut done) = (*input, 0);
             while run.len() < MAX_GROUP
                 && let end = ends[run.len()]
-                && let Some((message, len)) = parse_usual(&start[end..], self.about.max_payload)
+                && let Some((message, len)) = parse_usual(&start[end..], self.shared.max_payload)
                 && let Some(message) = text::with_header_key(message)
             {
                 keys[run.len()] = host.key(&message);
@@ -201,60 +235,77 @@ impl Server {
         }
     }
 
-    /// Puts the unused input back, and pauses, resumes or closes the connection.
-    fn settle(&mut self, wires: &mut impl Wires, stream: StreamId, held: Vec<u8>, stop: Stop) {
+    /// Settles the inlet's accounts, and pauses, resumes or closes the connection.
+    fn settle(&mut self, now: Tick, wires: &mut impl Wires, stream: StreamId, stop: Stop) {
         let Some(connection) = self.connections.get(stream) else { return };
-        connection.input = held;
-        let has_finished = connection.outlet.tls.as_ref().is_some_and(|tls| tls.has_peer_closed);
-        let wait = match stop {
+        let has_finished = connection.outlet.transport().is_some_and(Transport::has_peer_closed);
+        let (mut wait, wanted) = match stop {
             Stop::End(end) => return self.end(wires, stream, end),
             Stop::Short(_) if has_finished => return self.end(wires, stream, End::Left),
-            Stop::Short(_) => None,
-            Stop::Wait(wait) => Some(wait),
+            Stop::Short(wanted) => (None, wanted),
+            Stop::Wait(wait) => (Some(wait), None),
         };
-        let was_paused = std::mem::replace(&mut connection.wait, wait).is_some();
-        if was_paused == wait.is_some() {
-            return;
+        if !connection.inlet.settle(now, &mut self.inflow, stream, wanted) {
+            wait = Some(Wait::Memory);
         }
-        wires.set_paused(stream, !was_paused);
-        let Some(wait) = wait else { return };
-        self.waiting.push(stream);
-        *match wait {
-            Wait::Cluster => &mut self.tally.pauses.busy,
-            Wait::Subscribers => &mut self.tally.pauses.subscriber,
-            Wait::Quota(_) => &mut self.tally.pauses.quota,
-        } += 1;
+        if matches!(wait, Some(Wait::Cluster | Wait::Subscribers | Wait::Quota(_))) {
+            self.waiting.push(stream);
+        }
+        if std::mem::replace(&mut connection.wait, wait).is_some() != wait.is_some() {
+            wires.set_paused(stream, wait.is_some());
+            let pauses = &mut self.tally.pauses;
+            match wait {
+                Some(Wait::Cluster) => pauses.busy += 1,
+                Some(Wait::Subscribers) => pauses.subscriber += 1,
+                Some(Wait::Quota(_)) => pauses.quota += 1,
+                Some(Wait::Memory) => pauses.memory += 1,
+                Some(Wait::Worker) | None => {}
+            }
+        }
+        if self.inflow.total > self.inflow.limit {
+            self.shed_input(wires, stream);
+        }
+    }
+
+    /// Even senders that are not read hold some memory. Those who have waited longest give way.
+    #[cold]
+    fn shed_input(&mut self, wires: &mut impl Wires, latest: StreamId) {
+        while self.inflow.total > self.inflow.limit {
+            let oldest = self.inflow.waiting.pop_front().map(|(stream, _)| stream);
+            let is_large = self.connections.get(latest).is_some_and(|it| it.inlet.is_large());
+            let Some(stream) = oldest.or(is_large.then_some(latest)) else { break };
+            self.end(wires, stream, End::InputOverflow);
+        }
+    }
+
+    /// Reads on from those whose messages there is now memory for.
+    pub(super) fn resume_uploads(&mut self, now: Tick, wires: &mut impl Wires) {
+        while let Some((stream, len)) = self.inflow.next_in_line() {
+            let Some(connection) = self.connections.get(stream) else { continue };
+            connection.inlet.grant(now, &mut self.inflow, len);
+            (connection.wait, connection.quiet_since) = (None, now);
+            wires.set_paused(stream, false);
+        }
     }
 
     /// Tries each paused publisher again, and returns when the next quota opens.
     pub(super) fn resume_publishers(&mut self, now: Tick, host: &mut impl Host) -> Tick {
         let mut next = Tick::NEVER;
-        if self.has_stopped_reading(now) {
-            return next;
-        }
-        let mut waiting = std::mem::take(&mut self.waiting);
-        waiting.retain(|&stream| {
-            let Some(connection) = self.connections.get(stream) else { return false };
-            let is_due = match connection.wait {
-                Some(Wait::Subscribers) => !self.budget.is_held,
-                Some(Wait::Quota(opens)) => opens <= now,
-                Some(Wait::Cluster) | None => true,
-            };
-            if is_due {
-                let mut held = std::mem::take(&mut connection.input);
-                let stop = self.work_through(now, host, stream, &mut held, &[]);
-                self.settle(host.wires(), stream, held, stop);
+        let mut line = std::mem::replace(&mut self.waiting, std::mem::take(&mut self.in_hand));
+        for stream in line.drain(..) {
+            match self.connections.get(stream).and_then(|it| it.wait) {
+                Some(Wait::Subscribers) if self.outflow.is_held => self.waiting.push(stream),
+                Some(Wait::Quota(opens)) if now < opens => self.waiting.push(stream),
+                _ => self.take_input(now, host, stream, &[]),
             }
-            let wait = self.connections.get(stream).and_then(|it| it.wait);
-            if let Some(Wait::Quota(opens)) = wait {
+            if let Some(Wait::Quota(opens)) = self.connections.get(stream).and_then(|it| it.wait) {
                 next = next.min(opens);
             }
-            wait.is_some()
-        });
+        }
+        self.in_hand = line;
         // The first in line gets most of the room, so they take turns at being first.
-        let first = usize::from(!waiting.is_empty());
-        waiting.rotate_left(first);
-        self.waiting = waiting;
+        let first = usize::from(!self.waiting.is_empty());
+        self.waiting.rotate_left(first);
         next
     }
 }

@@ -4,7 +4,7 @@ use hashbrown::HashSet;
 
 use super::Server;
 use crate::client::config::OnGap;
-use crate::client::connection::End;
+use crate::client::end::End;
 use crate::client::{GAP_SUBJECT, Host, Wires};
 use crate::gossip::subject::RESERVED_PREFIX;
 use crate::gossip::{Gap, Message};
@@ -44,7 +44,8 @@ impl Server {
         let is_first = !std::mem::replace(&mut connection.has_pinged, true);
         // Careful clients take no addresses from the greeting, which comes before TLS.
         if is_first && connection.takes_updates && !self.neighbours.is_empty() {
-            self.say(now, wires, stream, &self.info_line());
+            let line = self.info_line(stream);
+            self.say(now, wires, stream, &line);
         }
     }
 
@@ -63,7 +64,7 @@ impl Server {
     fn unaware_of(&mut self, gap: &Gap) -> Vec<StreamId> {
         self.subscriptions.resolve(GAP_SUBJECT.as_bytes(), &mut self.connections);
         let subscriptions = &self.subscriptions;
-        let owner = |id: &u32| subscriptions.all[*id as usize].stream;
+        let owner = |id: &u32| subscriptions.all[*id].stream;
         // A bare `>` is sent the notices too, but does not show that its program understands them.
         let is_reserved =
             |id: &u32| subscriptions.pattern(*id).starts_with(RESERVED_PREFIX.as_bytes());

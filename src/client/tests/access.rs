@@ -4,11 +4,11 @@ use std::sync::Arc;
 use super::*;
 use crate::settings::Invalid;
 
-const VIOLATION: &str = "-ERR 'Authorization Violation'\r\n";
+pub(super) const VIOLATION: &str = "-ERR 'Authorization Violation'\r\n";
 const ANN: &str = "CONNECT {\"verbose\":false,\"user\":\"ann\",\"pass\":\"hunter2\"}\r\n";
 const ROOT: &str = "CONNECT {\"verbose\":false,\"auth_token\":\"first\"}\r\n";
 
-fn load(users: &str) -> Result<Access, Invalid> {
+pub(super) fn load(users: &str) -> Result<Access, Invalid> {
     let [tokens, users] = ["\u{feff}first\r\n\r\n# old\r second \r\n", users].map(|text| {
         let mut file = tempfile::NamedTempFile::new().unwrap();
         file.write_all(text.as_bytes()).unwrap();
@@ -100,7 +100,11 @@ fn a_reload_applies_to_the_clients_that_are_already_connected() {
     rig.send(root, b"PUB a.x 0\r\n\r\nPUB b.x.c 0\r\n\r\nPUB a.y 0\r\n\r\n");
     assert_eq!(rig.read(ann), denied("Subscription", "b.*.c") + "MSG a.y 1 0\r\n\r\n");
 
-    rig.server.set_access(rig.now, &mut rig.host, Arc::new(load("").unwrap()));
+    rig.server.set_access(
+        rig.now,
+        &mut rig.host,
+        Arc::new(load("[[user]]\nname = 'bob'\npassword = 'x'").unwrap()),
+    );
     assert_eq!(rig.read(ann), VIOLATION);
     assert!(rig.is_closed(ann) && !rig.is_closed(root));
 }
@@ -115,6 +119,9 @@ fn a_bad_users_file_is_refused_with_its_cause_and_without_its_passwords() {
         (format!("{user}password = 'hunter2'\npublish = ['a..b']"), "not a subject pattern"),
         (format!("{user}password = 'hunter2'\nbytes_per_second = 0"), "must be a size"),
         (format!("{user}password = 'hunter2'\n{user}password = 'hunter2'"), "twice"),
+        (user.to_owned(), "needs a password"),
+        ("# Nobody yet.".to_owned(), "no [[user]]"),
+        (format!("default_user = 'bob'\n{user}"), "is not listed"),
         ("version = 2".to_owned(), "version 2"),
     ];
     for (text, cause) in cases {
@@ -127,10 +134,20 @@ fn a_bad_users_file_is_refused_with_its_cause_and_without_its_passwords() {
 }
 
 #[test]
-fn a_port_off_loopback_needs_credentials() {
-    for (address, is_allowed) in [("[::1]:1", true), ("0.0.0.0:1", false), ("[::]:1", false)] {
-        let open = Config { client: address.parse().ok(), ..Config::default() };
-        assert_eq!(open.validate().is_ok(), is_allowed, "{address}");
-        assert_eq!(Config { client_token_file: Some("t".into()), ..open }.validate(), Ok(()));
+fn a_port_off_loopback_needs_tls_and_credentials_unless_the_operator_says_otherwise() {
+    for (address, is_local) in [("[::1]:1", true), ("0.0.0.0:1", false), ("[::]:1", false)] {
+        let plain = Config { client: address.parse().ok(), ..Config::default() };
+        let websocket = Config { client_websocket: address.parse().ok(), ..Config::default() };
+        for open in [plain, websocket] {
+            let guarded = Config { client_token_file: Some("t".into()), ..open.clone() };
+            let anonymous = Config { client_anonymous: true, ..open.clone() };
+            let unsealed = Config { client_plaintext: true, ..open };
+            for config in [&guarded, &anonymous, &unsealed] {
+                assert_eq!(config.validate().is_ok(), is_local, "{address}");
+            }
+            let (client_tls_cert, client_tls_key) = (Some("c".into()), Some("k".into()));
+            assert_eq!(Config { client_tls_cert, client_tls_key, ..guarded }.validate(), Ok(()));
+            assert_eq!(Config { client_plaintext: true, ..anonymous }.validate(), Ok(()));
+        }
     }
 }

@@ -2,9 +2,12 @@
 
 mod access;
 mod flow;
+mod logins;
+mod memory;
 mod promise;
 mod properties;
 mod protocol;
+mod websocket;
 
 use std::time::Duration;
 
@@ -49,6 +52,10 @@ impl Rig {
     fn is_paused(&self, stream: StreamId) -> bool {
         self.host.wires[stream.index()].is_paused
     }
+}
+
+fn info(line: &str) -> serde_json::Value {
+    serde_json::from_str(line.strip_prefix("INFO ").unwrap()).unwrap()
 }
 
 fn hpub(subject: &str, headers: &str, payload: &str) -> String {

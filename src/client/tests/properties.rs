@@ -23,6 +23,15 @@ const FRAGMENTS: &[&[u8]] = &[
     b"PUB $JS.x a 0\r\n\r\n",
 ];
 
+/// With a mask of zeroes, so that damage to a payload shows in the commands.
+const FRAMES: &[&[u8]] = &[
+    b"\x82\x8c\0\0\0\0PUB a 1\r\nx\r\n",
+    b"\x01\xfe\0\x02\0\0\0\0PI",
+    b"\x80\xff\0\0\0\0\0\0\0\x04\0\0\0\0NG\r\n",
+    b"\x89\x82\x01\x02\x03\x04hi",
+    b"\x8a\x80\0\0\0\0",
+];
+
 fn dotted(tokens: &'static [&'static str]) -> impl Strategy<Value = String> {
     prop::collection::vec(select(tokens), 1..4).prop_map(|tokens| tokens.join("."))
 }
@@ -38,6 +47,19 @@ proptest! {
         let mut data = fragments.concat();
         for (at, byte) in damage {
             data.insert(at % data.len(), byte);
+        }
+        fuzz(&data);
+    }
+
+    #[test]
+    fn damaged_frames_harm_nobody_else_however_they_are_cut_up(
+        frames in prop::collection::vec(select(FRAMES), 1..20),
+        damage in prop::collection::vec(any::<(usize, u8)>(), 0..4),
+    ) {
+        let mut data = frames.concat();
+        for (at, byte) in damage {
+            let len = data.len();
+            data[at % len] = byte;
         }
         fuzz(&data);
     }

@@ -2,14 +2,10 @@ use super::*;
 use crate::gossip::Message;
 use crate::settings::Size;
 
-fn info(line: &str) -> serde_json::Value {
-    serde_json::from_str(line.strip_prefix("INFO ").unwrap()).unwrap()
-}
-
 #[test]
 fn the_greeting_has_every_field_that_the_protocol_requires() {
     let mut rig = Rig::open();
-    let client = rig.accept();
+    let client = rig.accept(false);
     let greeting = info(&rig.read(client));
     assert_eq!((&greeting["host"], &greeting["port"]), (&"127.0.0.1".into(), &4222.into()));
     for field in ["server_id", "server_name", "version", "go", "headers", "max_payload", "proto"] {
@@ -143,6 +139,20 @@ fn a_peer_cannot_write_protocol_lines_through_a_subject_or_a_header() {
 }
 
 #[test]
+fn a_java_subscriber_gets_headers_that_it_can_read_and_others_get_them_as_sent() {
+    let mut rig = Rig::open();
+    let java = rig
+        .connect("CONNECT {\"verbose\":false,\"headers\":true,\"lang\":\"java\"}\r\nSUB a 1\r\n");
+    let other = rig.client("SUB a 1\r\n");
+    let sent = "NATS/1.0 \r\nUser: José\r\n\r\n";
+    assert!(rig.ask(other, &hpub("a", sent, "x").repeat(2)).contains(sent));
+    assert_eq!(
+        rig.read(java),
+        "HMSG a 1 29 30\r\nNATS/1.0\r\nUser: Jos%C3%A9\r\n\r\nx\r\n".repeat(2)
+    );
+}
+
+#[test]
 fn a_jetstream_call_is_answered_at_once_and_to_the_caller_alone() {
     let mut rig = Rig::open();
     let bystander = rig.client("SUB > 1\r\n");
@@ -167,7 +177,7 @@ fn connections_and_subscriptions_stop_at_their_limits() {
     let second = rig.client(&format!("SUB {}> 1\r\nSUB a 2\r\n", "*.".repeat(500)));
     assert!(rig.read(second).ends_with(full));
     assert_eq!(rig.ask(second, "UNSUB 1\r\nSUB a 2\r\n"), "");
-    let third = rig.accept();
+    let third = rig.accept(false);
     assert!(rig.read(third).ends_with("-ERR 'maximum connections exceeded'\r\n"));
     assert!(rig.is_closed(third));
 }
@@ -204,7 +214,7 @@ fn clients_learn_where_to_fail_over_and_a_draining_node_serves_them_while_they_m
     let notice = info(&rig.read(client));
     assert_eq!(notice["ldm"], true);
     assert_eq!(notice["connect_urls"], serde_json::json!(["[::1]:2", "b:3"]));
-    let late = rig.accept();
+    let late = rig.accept(false);
     assert!(rig.is_closed(late));
     assert_eq!(rig.ask(old, "PUB a 0\r\n\r\nPING\r\n"), "PONG\r\n");
     rig.wait(config.client_lame_duck);

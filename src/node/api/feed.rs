@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::neighbors::Change;
 use super::wait;
+use crate::client::{Credit, Pacer};
 use crate::gossip::{Delivery, Gap, Message, NodeId, Position, Subjects};
 use crate::shard::batch::Batch;
 use crate::time::Tick;
@@ -16,12 +17,6 @@ use crate::time::Tick;
 const BATCH_BYTES: usize = 64 << 10;
 const MAX_SPARE_BATCHES: usize = 8;
 const MIN_BUFFER: usize = 64 << 10;
-/// How long a subscriber whose buffer is half full may hold publishers back, to halve that again.
-const PATIENCE: Duration = Duration::from_millis(250);
-/// Where others subscribe too, it may do that for one part in this many of the time,
-const HOLD_SHARE: u32 = 4;
-/// taken over about this long. More would have their deliveries fall ever further behind.
-const HOLD_PERIOD: Duration = Duration::from_secs(4);
 /// When to try again if the subscriber has the lock.
 const LOCK_RETRY: Duration = Duration::from_micros(50);
 /// Misses from more origins than this are reported together, without an origin.
@@ -31,6 +26,8 @@ const MAX_CHANGES: usize = 16_384;
 
 pub(super) enum Item {
     Batch(Batch),
+    /// One large message, which other subscriptions read too.
+    Shared(Arc<Batch>),
     Change(Box<Change>),
 }
 
@@ -55,8 +52,6 @@ pub(super) struct Queue {
     spare: Vec<Batch>,
     /// The shard wants a turn once no more than this many bytes are queued.
     wake_at: Option<usize>,
-    /// Whether the subscriber has emptied the queue since the shard last looked.
-    was_emptied: bool,
     pub task: Option<task::Waker>,
     pub is_closed: bool,
 }
@@ -66,9 +61,9 @@ impl Queue {
         let item = self.items.pop_front()?;
         match &item {
             Item::Batch(batch) => self.bytes -= batch.size(),
+            Item::Shared(batch) => self.bytes -= batch.size(),
             Item::Change(_) => self.changes -= 1,
         }
-        self.was_emptied |= self.items.is_empty();
         Some(item)
     }
 
@@ -99,31 +94,22 @@ impl Queue {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Pace {
-    KeepingUp,
-    /// Publishers wait for it.
-    CatchingUp {
-        since: Tick,
-        until: Tick,
-    },
-    /// It took too long, and nobody waits for it again until it has read everything.
-    LeftBehind,
-}
-
 pub(super) struct Feed {
     mailbox: Arc<Mailbox>,
     pattern: String,
     capacity: usize,
+    /// Large messages that are yet to be handed over, each after the batch that preceded it.
+    large: Vec<(Batch, Arc<Batch>)>,
+    large_bytes: usize,
     open: Batch,
     changes: Vec<Change>,
     /// The bytes in the queue, when last seen.
     queued: usize,
     /// What has found no room, by origin. While there is any, nothing else is queued.
     missed: BTreeMap<Option<NodeId>, Option<u64>>,
-    pace: Pace,
-    /// When the time that it has held others back will have been made up for.
-    in_debt_until: Tick,
+    credit: Credit,
+    /// Until when publishers wait for it, if they do.
+    holds_until: Option<Tick>,
     /// Messages that found no room, and neighbour events that did, since the service last asked.
     pub dropped: (u64, u64),
 }
@@ -134,12 +120,14 @@ impl Feed {
             mailbox,
             pattern: pattern.to_owned(),
             capacity: capacity.max(MIN_BUFFER),
+            large: Vec::new(),
+            large_bytes: 0,
             open: Batch::default(),
             changes: Vec::new(),
             queued: 0,
             missed: BTreeMap::new(),
-            pace: Pace::KeepingUp,
-            in_debt_until: Tick::ZERO,
+            credit: Credit::FULL,
+            holds_until: None,
             dropped: (0, 0),
         }
     }
@@ -150,18 +138,27 @@ impl Feed {
 
     #[inline]
     pub fn is_catching_up(&self) -> bool {
-        matches!(self.pace, Pace::CatchingUp { .. })
+        self.holds_until.is_some()
+    }
+
+    pub fn is_keeping_up(&self) -> bool {
+        self.queued + self.gathered() < Pacer::slack(self.capacity)
+    }
+
+    #[inline]
+    fn gathered(&self) -> usize {
+        self.large_bytes + self.open.size()
     }
 
     /// The bytes that wait for the subscriber, and the most that may.
     pub fn backlog(&self) -> (usize, usize) {
         let queued = self.mailbox.queue.try_lock().map_or(self.queued, |queue| queue.bytes);
-        (queued + self.open.size(), self.capacity)
+        (queued + self.gathered(), self.capacity)
     }
 
     #[inline]
     fn has_room(&self) -> bool {
-        self.missed.is_empty() && self.queued + self.open.size() < self.capacity
+        self.missed.is_empty() && self.queued + self.gathered() < self.capacity
     }
 
     /// Returns whether it is time for [`Feed::flush`].
@@ -179,6 +176,16 @@ impl Feed {
         }
         self.open.push_message(origin, position, message, 0);
         self.open.size() >= BATCH_BYTES.min(self.capacity / 4)
+    }
+
+    /// As [`Feed::push_message`], for a batch of one message. It is always time for a flush.
+    pub fn push_shared(&mut self, origin: NodeId, batch: &Arc<Batch>) {
+        if !self.has_room() {
+            self.dropped.0 += 1;
+            return self.miss(Some(origin), Some(1));
+        }
+        self.large_bytes += self.open.size() + batch.size();
+        self.large.push((std::mem::take(&mut self.open), batch.clone()));
     }
 
     pub fn push_gap(&mut self, gap: &Gap) {
@@ -205,59 +212,47 @@ impl Feed {
     }
 
     /// Hands over what has gathered. Returns when it must be called again, at the latest.
-    /// `is_alone` says that this is the node's only subscriber.
-    pub fn flush(&mut self, now: Tick, is_alone: bool) -> Tick {
-        let is_idle = self.open.is_empty() && self.changes.is_empty() && self.missed.is_empty();
-        if is_idle && self.pace == Pace::KeepingUp {
+    pub fn flush(&mut self, now: Tick, pacer: &Pacer) -> Tick {
+        let is_idle = self.gathered() == 0 && self.changes.is_empty() && self.missed.is_empty();
+        if is_idle && self.is_keeping_up() {
             return Tick::NEVER;
-        }
-        if matches!(self.pace, Pace::CatchingUp { until, .. } if until <= now) {
-            self.set_pace(now, Pace::LeftBehind, is_alone);
         }
         let mailbox = self.mailbox.clone();
         let Ok(mut queue) = mailbox.queue.try_lock() else {
-            self.note_backlog(now, self.queued + self.open.size());
+            self.pace(now, pacer);
             return now + LOCK_RETRY;
         };
         let low_mark = self.capacity / 4;
-        let was_emptied = std::mem::take(&mut queue.was_emptied);
-        if (self.pace == Pace::LeftBehind && was_emptied)
-            || (self.is_catching_up() && queue.bytes <= low_mark)
-        {
-            self.set_pace(now, Pace::KeepingUp, is_alone);
+        pacer.reward(now, &mut self.credit, self.queued - queue.bytes, self.capacity);
+        if queue.bytes < Pacer::slack(self.capacity) {
+            self.credit = Credit::FULL;
         }
         let has_room = queue.bytes <= low_mark;
         self.hand_over(&mut queue, has_room);
-        self.note_backlog(now, queue.bytes);
+        self.pace(now, pacer);
         let is_waiting =
             self.is_catching_up() || !self.missed.is_empty() || queue.bytes >= self.capacity;
         queue.wake_at = is_waiting.then_some(low_mark);
-        let task = queue.task.take();
+        let task = queue.task.take_if(|_| !is_idle);
         drop(queue);
         wait::wake(task);
-        match self.pace {
-            Pace::CatchingUp { until, .. } => until,
-            _ => Tick::NEVER,
-        }
+        self.holds_until.unwrap_or(Tick::NEVER)
     }
 
-    fn note_backlog(&mut self, now: Tick, bytes: usize) {
-        if self.pace == Pace::KeepingUp && bytes >= self.capacity / 2 {
-            let credit = HOLD_PERIOD.saturating_sub(self.in_debt_until - now) / HOLD_SHARE;
-            self.pace = Pace::CatchingUp { since: now, until: now + PATIENCE.min(credit) };
-        }
-    }
-
-    fn set_pace(&mut self, now: Tick, pace: Pace, is_alone: bool) {
-        if let Pace::CatchingUp { since, until } = std::mem::replace(&mut self.pace, pace)
-            && !is_alone
-        {
-            self.in_debt_until =
-                self.in_debt_until.max(since) + (now.min(until) - since) * HOLD_SHARE;
-        }
+    fn pace(&mut self, now: Tick, pacer: &Pacer) {
+        // A hold lasts until the backlog is halved, so that the shard is not woken for each batch.
+        let mark = if self.is_catching_up() { self.capacity / 4 } else { self.capacity / 2 };
+        let is_far_behind = self.queued + self.gathered() > mark;
+        self.holds_until = pacer.holds_until(now, &mut self.credit, is_far_behind);
     }
 
     fn hand_over(&mut self, queue: &mut Queue, with_misses: bool) {
+        for (mut before, shared) in self.large.drain(..) {
+            queue.push(&mut before);
+            queue.bytes += shared.size();
+            queue.items.push_back(Item::Shared(shared));
+        }
+        self.large_bytes = 0;
         while with_misses && let Some((origin, missed)) = self.missed.pop_first() {
             let subjects = Subjects::of(self.pattern.as_bytes());
             self.open.push(Delivery::Gap(&Gap { origin, missed, subjects, resumes_at: None }), 0);
@@ -298,15 +293,18 @@ mod tests {
         const MILLISECONDS: u64 = 40_000;
         let mailbox = Arc::<Mailbox>::default();
         let mut feed = Feed::new(mailbox.clone(), "a", 1 << 20);
+        let mut pacer = Pacer::new(&Default::default(), Default::default());
         let (payload, mut held) = (vec![0; BATCH_BYTES], 0);
         for millisecond in 0..MILLISECONDS {
             let now = Tick::ZERO + Duration::from_millis(millisecond);
+            pacer.begin_turn(now);
             if feed.is_catching_up() {
                 held += 1;
             } else {
                 feed.push_message(NodeId::default(), None, &Message::new("a", &payload));
             }
-            feed.flush(now, is_alone);
+            feed.flush(now, &pacer);
+            pacer.end_turn(feed.is_catching_up(), !is_alone);
             if millisecond % 2 == 0 {
                 mailbox.lock().pop();
             }

@@ -5,21 +5,25 @@
 
 mod feed;
 mod intake;
+mod message;
 mod neighbors;
 mod publisher;
+mod request;
 mod service;
 mod subscription;
 mod wait;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::{Error, Unresponsive};
-use crate::client;
+use super::{Config, Error, Unresponsive};
+use crate::client::{self, Bystanders, Pacer};
 use crate::gossip::NodeId;
 use crate::io::Waker;
 use crate::shard::{Builder, Shards};
+pub use message::{OwnedEvent, OwnedMessage, header_block};
 use neighbors::Neighbors;
 pub use publisher::{PublishError, Publisher};
+pub use request::{RequestError, Requester};
 use service::ApiService;
 pub use subscription::{Event, Subscription};
 
@@ -34,10 +38,17 @@ pub(super) struct Api {
 }
 
 impl Api {
-    pub fn install(shards: &mut Builder, id: NodeId, payload_limit: usize) -> Self {
+    pub fn install(
+        shards: &mut Builder,
+        id: NodeId,
+        config: &Config,
+        bystanders: &Bystanders,
+    ) -> Self {
+        let payload_limit = config.gossip.payload_limit();
         let wakers = shards.wakers();
         for (shard, neighbors) in Neighbors::for_shards(&wakers).into_iter().enumerate() {
-            shards.install(shard, ApiService::new(id, neighbors));
+            let pacer = Pacer::new(&config.client, bystanders.clone());
+            shards.install(shard, ApiService::new(id, neighbors, pacer));
         }
         let (publishers, subscriptions) = Default::default();
         Self { payload_limit, wakers, publishers, subscriptions }

@@ -1,16 +1,22 @@
 //! Serves the publishers and subscriptions that live on one shard.
 
+use std::sync::Arc;
+
 use slab::Slab;
 
 use super::feed::Feed;
 use super::intake::Intake;
 use super::neighbors::{Change, Neighbors};
-use crate::client::{Index, Place, is_subject};
+use crate::client::{Index, Pacer, Place, is_subject};
 use crate::counters::{Counters, counters};
 use crate::gossip::{self, Gap, Message, NodeId, Position, Run};
 use crate::io::Streams;
+use crate::shard::batch::Batch;
 use crate::shard::{Context, Service, ShardReport};
 use crate::time::Tick;
+
+/// A message this long is held once for all the subscriptions that it goes to.
+const SHARED_LEN: usize = 32 << 10;
 
 counters! {
     /// What the Rust API dropped.
@@ -40,8 +46,7 @@ struct Feeds {
     /// The last subject and the feeds that it went to, since messages come in runs.
     route: (Vec<u8>, Vec<u32>),
     is_behind: bool,
-    /// Whether the whole node has just one subscriber.
-    is_alone: bool,
+    pacer: Pacer,
     drops: ApiDrops,
 }
 
@@ -64,10 +69,16 @@ impl Feeds {
             targets.clear();
             self.index.find(subject, targets);
         }
+        let shared = (message.size() >= SHARED_LEN && targets.len() > 1).then(|| {
+            let mut batch = Batch::default();
+            batch.push_message(origin, position, message, 0);
+            Arc::new(batch)
+        });
         for target in targets {
             let (feed, _) = &mut self.all[*target as usize];
-            if feed.push_message(origin, position, message) {
-                feed.flush(now, self.is_alone);
+            shared.iter().for_each(|batch| feed.push_shared(origin, batch));
+            if shared.is_some() || feed.push_message(origin, position, message) {
+                feed.flush(now, &self.pacer);
                 self.is_behind |= feed.is_catching_up();
             }
         }
@@ -82,7 +93,7 @@ impl Feeds {
         let (mut next, mut abandoned) = (Tick::NEVER, None);
         self.is_behind = false;
         for (id, (feed, _)) in &mut self.all {
-            next = next.min(feed.flush(now, self.is_alone));
+            next = next.min(feed.flush(now, &self.pacer));
             self.is_behind |= feed.is_catching_up();
             let (messages, events) = std::mem::take(&mut feed.dropped);
             self.drops.slow_subscriber += messages;
@@ -91,6 +102,8 @@ impl Feeds {
                 abandoned.get_or_insert_with(Vec::new).push(id);
             }
         }
+        let has_bystanders = self.all.iter().any(|(_, (feed, _))| feed.is_keeping_up());
+        self.pacer.end_turn(self.is_behind, has_bystanders);
         for id in abandoned.into_iter().flatten() {
             let (_, place) = self.all.remove(id);
             if let Some(moved) = self.index.remove(place) {
@@ -104,13 +117,13 @@ impl Feeds {
 }
 
 impl ApiService {
-    pub fn new(id: NodeId, neighbors: Neighbors) -> Self {
+    pub fn new(id: NodeId, neighbors: Neighbors, pacer: Pacer) -> Self {
         let feeds = Feeds {
             all: Slab::new(),
             index: Index::new(),
             route: Default::default(),
             is_behind: false,
-            is_alone: false,
+            pacer,
             drops: ApiDrops::default(),
         };
         Self { id, intakes: Vec::new(), feeds, neighbors, is_draining: false }
@@ -160,7 +173,7 @@ impl Service for ApiService {
         while let Some(change) = self.neighbors.poll() {
             self.feeds.each().for_each(|feed| feed.push_change(change.clone()));
         }
-        self.feeds.is_alone = self.feeds.all.len() == 1 && !cx.has_other_subscribers();
+        self.feeds.pacer.begin_turn(cx.now);
         let has_more = self.publish(cx);
         self.intakes.iter_mut().for_each(|intake| intake.confirm(cx));
         let next = self.feeds.flush(cx.now);

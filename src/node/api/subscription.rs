@@ -2,12 +2,14 @@
 
 use std::fmt;
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{RecvTimeoutError, TryRecvError};
 use std::task::{self, Poll};
 use std::time::{Duration, Instant};
 
+use super::OwnedEvent;
 use super::feed::{Feed, Item, Mailbox};
 use super::neighbors::Change;
 use super::wait::{block_on, block_until};
@@ -40,7 +42,7 @@ pub enum Event<'a> {
 /// A stream of [`Event`]s. [`Node::subscribe`](crate::Node::subscribe) makes one; dropping it
 /// unsubscribes. When the node stops, it yields what it still holds, and ends.
 ///
-/// A subscriber that falls behind holds publishers back for at most 250 ms at a time. After
+/// A subscriber that falls behind holds publishers back for a while, as a NATS client does. After
 /// that, what does not fit its buffer is reported to it as a gap.
 ///
 /// ```
@@ -65,6 +67,8 @@ pub struct Subscription {
     mailbox: Arc<Mailbox>,
     shard: Waker,
     batch: Batch,
+    /// While there is one, it is read in place of the batch.
+    shared: Option<Arc<Batch>>,
     cursor: Cursor,
     change: Option<Box<Change>>,
     is_change_unread: bool,
@@ -75,7 +79,18 @@ impl Subscription {
         let mailbox = Arc::<Mailbox>::default();
         let feed = Feed::new(mailbox.clone(), pattern, buffer);
         let (batch, cursor) = Default::default();
-        (Self { mailbox, shard, batch, cursor, change: None, is_change_unread: false }, feed)
+        (
+            Self {
+                mailbox,
+                shard,
+                batch,
+                shared: None,
+                cursor,
+                change: None,
+                is_change_unread: false,
+            },
+            feed,
+        )
     }
 
     /// Blocks until the next event. `None` means that the node has stopped.
@@ -123,12 +138,12 @@ impl Subscription {
 
     #[inline]
     fn has_event(&self) -> bool {
-        self.cursor.has_more(&self.batch) || self.is_change_unread
+        self.cursor.has_more(self.shared.as_deref().unwrap_or(&self.batch)) || self.is_change_unread
     }
 
     #[inline]
     fn next_event(&mut self) -> Option<Event<'_>> {
-        match self.cursor.next(&self.batch) {
+        match self.cursor.next(self.shared.as_deref().unwrap_or(&self.batch)) {
             Some(Ok((origin, message))) => Some(Event::Message { origin, message }),
             Some(Err(gap)) => Some(Event::Gap(*gap)),
             None if std::mem::take(&mut self.is_change_unread) => match self.change.as_deref()? {
@@ -149,7 +164,10 @@ impl Subscription {
         match queue.pop() {
             Some(Item::Batch(batch)) => {
                 queue.recycle(std::mem::replace(&mut self.batch, batch));
-                self.cursor = self.cursor.restart();
+                (self.shared, self.cursor) = (None, self.cursor.restart());
+            }
+            Some(Item::Shared(batch)) => {
+                (self.shared, self.cursor) = (Some(batch), self.cursor.restart())
             }
             Some(Item::Change(change)) => {
                 (self.change, self.is_change_unread) = (Some(change), true)
@@ -166,6 +184,18 @@ impl Subscription {
             self.shard.wake();
         }
         Poll::Ready(())
+    }
+}
+
+/// Each event is copied, which [`Subscription::recv_async`] avoids.
+impl futures_core::Stream for Subscription {
+    type Item = OwnedEvent;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Option<OwnedEvent>> {
+        if !self.has_event() {
+            task::ready!(self.fetch(Some(cx.waker())));
+        }
+        Poll::Ready(self.next_event().map(OwnedEvent::from))
     }
 }
 

@@ -1,0 +1,115 @@
+//! What a user may do: its permissions and quotas.
+
+use std::num::NonZeroU64;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::Deserialize;
+
+use crate::gossip::subject;
+use crate::time::Tick;
+
+const SECOND_NANOS: u64 = 1_000_000_000;
+
+/// The rights of one user. By default it may do everything.
+#[derive(Default)]
+pub struct Account {
+    /// Empty for the holder of a token, and where no login is needed.
+    pub name: String,
+    /// Whether it may answer the requests that it is sent, whatever it may publish.
+    pub may_respond: bool,
+    pub publish: Rule,
+    pub subscribe: Rule,
+    pub(super) messages: Option<Quota>,
+    pub(super) bytes: Option<Quota>,
+}
+
+impl Account {
+    /// When the user may next publish, if that is after `now`.
+    #[inline(always)]
+    pub fn over_quota_until(&self, now: Tick) -> Option<Tick> {
+        let opens = |quota: &Option<Quota>| quota.as_ref().map_or(Tick::ZERO, Quota::opens);
+        Some(opens(&self.messages).max(opens(&self.bytes))).filter(|opens| *opens > now)
+    }
+
+    /// Books one message of `size` bytes.
+    #[inline(always)]
+    pub fn charge(&self, now: Tick, size: usize) {
+        if let Some(quota) = &self.messages {
+            quota.charge(now, 1);
+        }
+        if let Some(quota) = &self.bytes {
+            quota.charge(now, size as u64);
+        }
+    }
+}
+
+/// A rate, shared by a user's connections on every shard, with one second's worth of burst.
+pub(super) struct Quota {
+    per_second: NonZeroU64,
+    /// When everything booked so far will have been paid for.
+    paid_at: AtomicU64,
+}
+
+impl Quota {
+    pub fn new(per_second: NonZeroU64) -> Self {
+        Self { per_second, paid_at: AtomicU64::new(0) }
+    }
+
+    fn opens(&self) -> Tick {
+        Tick::from_nanos(self.paid_at.load(Relaxed).saturating_sub(SECOND_NANOS))
+    }
+
+    fn charge(&self, now: Tick, amount: u64) {
+        self.paid_at.fetch_max(now.as_nanos(), Relaxed);
+        self.paid_at.fetch_add((amount * SECOND_NANOS).div_ceil(self.per_second.get()), Relaxed);
+    }
+}
+
+/// The subjects that a user may use in one direction.
+#[derive(Default)]
+pub struct Rule {
+    /// `None` allows everything.
+    pub(super) allow: Option<Vec<Pattern>>,
+    pub(super) deny: Vec<Pattern>,
+}
+
+impl Rule {
+    /// Whether `pattern`, which may be a plain subject, lies within an allowed one and no denied one.
+    #[inline(always)]
+    pub fn allows(&self, pattern: &[u8]) -> bool {
+        let is_allowed = |allow: &Vec<Pattern>| allow.iter().any(|each| each.covers(pattern));
+        self.allow.as_ref().is_none_or(is_allowed) && !self.denies(pattern)
+    }
+
+    #[inline(always)]
+    pub fn denies(&self, pattern: &[u8]) -> bool {
+        self.deny.iter().any(|each| each.covers(pattern))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct Pattern(String);
+
+impl TryFrom<String> for Pattern {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        if subject::is_pattern(text.as_bytes()) {
+            return Ok(Self(text));
+        }
+        Err(format!("{text:?} is not a subject pattern such as orders.>"))
+    }
+}
+
+impl Pattern {
+    /// Whether every subject that `inner` matches is matched by this pattern too.
+    #[inline(never)]
+    fn covers(&self, inner: &[u8]) -> bool {
+        let is_open_ended = |pattern: &[u8]| pattern == b">" || pattern.ends_with(b".>");
+        let outer = self.0.as_bytes();
+        // Matching takes `>` for one token, which a `*` would then seem to cover.
+        subject::matches(outer, inner) && (is_open_ended(outer) || !is_open_ended(inner))
+    }
+}
