@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::frame::Mark;
 use super::peers::PeerIndex;
+use super::retention::Held;
 use super::scope::Scope;
 use super::signal::Signal;
 use super::stream::Stream;
@@ -118,9 +119,32 @@ impl Acceptance {
         {
             self.accepted_end = seqs.end;
             while let Some((_, receipt)) = self.open.pop_front_if(|(end, _)| *end <= seqs.end) {
-                (self.accepted, self.retry_at) = (receipt, None);
-                self.keeper = Some(from).filter(|_| !is_leaving);
+                (self.accepted, self.keeper) = (receipt, Some(from).filter(|_| !is_leaving));
+                self.retry_at = self.open.front().map(|_| scope.cx.now + self.patience(scope));
             }
+        }
+    }
+
+    fn patience(&self, scope: &Scope<'_>) -> Duration {
+        let keeper = self.keeper.and_then(|keeper| scope.shared.peers.get(keeper));
+        FIRST_PATIENCE + 4 * keeper.map_or(Duration::ZERO, |peer| peer.rtt)
+    }
+
+    /// Keeps what is unacknowledged from expiring, and its stream from being forgotten.
+    pub fn protect(&self, scope: &mut Scope<'_>, stream: &mut Stream) {
+        if self.unacknowledged(stream) == 0 {
+            return;
+        }
+        let (now, retention) = (scope.cx.now, &mut scope.shared.retention);
+        stream.life.kept_until = now + scope.cx.config.forget_after();
+        stream.log.trim(retention);
+        let oldest = stream
+            .log
+            .next_entry(self.acknowledged.seq)
+            .and_then(|seq| stream.log.held(seq, retention));
+        let is_old = |held: &Held<'_>| now - held.arrival.at > scope.cx.config.retention_time / 2;
+        if let Some(offset) = oldest.filter(is_old).map(|held| held.offset) {
+            retention.pin(now, offset);
         }
     }
 
@@ -158,7 +182,9 @@ impl Acceptance {
         }
         let is_hurried = is_urgent && !self.background.1;
         if self.acknowledged.seq < end && (self.background.0 <= now || is_hurried) {
-            self.keep(scope, stream);
+            let interval = BACKGROUND_INTERVAL.min(scope.cx.config.retention_time / 4);
+            let insists = std::mem::replace(&mut self.background, (now + interval, true)).1;
+            self.ask(scope, stream, self.acknowledged.seq, insists);
         }
     }
 
@@ -174,53 +200,33 @@ impl Acceptance {
             self.open.truncate(MAX_OPEN - 1);
             self.open.push_back((end, published));
         }
-        let keeper = self.ask(scope, stream, self.accepted_end, is_overdue);
-        let rtt = keeper
-            .and_then(|keeper| scope.shared.peers.get(keeper))
-            .map_or(Duration::ZERO, |peer| peer.rtt);
-        let patience =
-            if is_overdue { scope.cx.config.graft_timeout } else { FIRST_PATIENCE + 4 * rtt };
-        self.retry_at = self.retry_at.filter(|_| !is_overdue).or(Some(scope.cx.now + patience));
-    }
-
-    /// Keeps what is unacknowledged from expiring, and asks about it.
-    fn keep(&mut self, scope: &mut Scope<'_>, stream: &mut Stream) {
-        let (now, config) = (scope.cx.now, &scope.cx.config);
-        let (interval, memory) =
-            (BACKGROUND_INTERVAL.min(config.retention_time / 4), config.forget_after());
-        let insists = std::mem::replace(&mut self.background, (now + interval, true)).1;
-        stream.life.kept_until = now + memory;
-        stream.log.trim(&scope.shared.retention);
-        let oldest =
-            stream.log.next_entry(self.acknowledged.seq).and_then(|seq| stream.log.get(seq));
-        if let Some(offset) = oldest.filter(|_| insists) {
-            scope.shared.retention.pin(now, offset);
+        // With nobody to ask yet, each turn tries again.
+        if self.ask(scope, stream, self.accepted_end, is_overdue) {
+            let patience =
+                if is_overdue { scope.cx.config.graft_timeout } else { self.patience(scope) };
+            self.retry_at = self.retry_at.filter(|_| !is_overdue).or(Some(scope.cx.now + patience));
+        } else {
+            self.retry_at = None;
         }
-        self.ask(scope, stream, self.acknowledged.seq, insists);
     }
 
-    /// Asks one child about the frames from `from` on or, if it `insists`, everybody. Returns that child.
-    fn ask(
-        &self,
-        scope: &mut Scope<'_>,
-        stream: &mut Stream,
-        from: u64,
-        insists: bool,
-    ) -> Option<PeerIndex> {
+    /// Asks one child about the frames from `from` on or, if it `insists`, everybody. Returns whether
+    /// there was anybody.
+    fn ask(&self, scope: &mut Scope<'_>, stream: &mut Stream, from: u64, insists: bool) -> bool {
         stream.log.trim(&scope.shared.retention);
         let seqs = stream.log.next_entry(from).unwrap_or(stream.log.end())..stream.log.end();
         let keepers =
             scope.shared.peers.keepers().filter(|peer| stream.tree.edge(*peer).is_introduced);
-        let keepers = SmallVec::<[_; 8]>::from_iter(keepers);
-        let mut children = keepers.iter().copied().filter(|peer| stream.children.contains(*peer));
-        let child = children
-            .clone()
-            .find(|peer| Some(*peer) == self.keeper)
-            .or(children.next())
-            .filter(|_| !insists);
-        for peer in keepers.into_iter().filter(|peer| child.is_none_or(|child| child == *peer)) {
-            scope.signal(peer, Signal::Confirm { seqs: seqs.clone(), insists });
+        let mut keepers = SmallVec::<[_; 8]>::from_iter(keepers);
+        let children = keepers.iter().copied().filter(|peer| stream.children.contains(*peer));
+        if let Some(child) =
+            children.min_by_key(|peer| Some(*peer) != self.keeper).filter(|_| !insists)
+        {
+            keepers = SmallVec::from_slice(&[child]);
         }
-        child
+        for peer in &keepers {
+            scope.signal(*peer, Signal::Confirm { seqs: seqs.clone(), insists });
+        }
+        !keepers.is_empty()
     }
 }

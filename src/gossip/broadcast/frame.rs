@@ -101,7 +101,11 @@ impl Header {
         let (start, mut flags) = (out.len(), 0);
         out.put(&[0; FIXED_LEN]);
         relabel(&mut out[start..], self.alias, self.hops);
-        [self.seq, self.number, self.count.into()].into_iter().for_each(|it| out.put_varint(it));
+        out.put_varint(self.seq);
+        // Where headers matter, each frame has one message, and the two numbers move together.
+        let lead = self.number.wrapping_sub(self.seq) as i64;
+        out.put_varint((lead << 1 ^ lead >> 63) as u64);
+        out.put_varint(self.count.into());
         if self.span != 1 {
             flags |= HAS_SPAN;
             out.push(self.span);
@@ -152,7 +156,8 @@ impl<'a> Frame<'a> {
         let (flags, alias, hops) = fixed_fields(bytes)?;
         let bytes = bytes.get(..usize::from(flags & LEN_MASK))?;
         let mut reader = Reader(bytes.get(FIXED_LEN..)?);
-        let (seq, number) = (reader.varint()?, reader.varint()?);
+        let (seq, lead) = (reader.varint()?, reader.varint()?);
+        let number = seq.wrapping_add(lead >> 1 ^ (lead & 1).wrapping_neg());
         let count = reader.varint()?.try_into().ok()?;
         let mut header = Header { alias, hops, seq, span: 1, number, count, piece: None };
         let mut extensions = &[][..];

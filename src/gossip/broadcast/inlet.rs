@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::aliases::Aliases;
 use super::frame::{Envelope, FloodHeader, Frame, Mark, aliases};
 use super::hook::{Batch, Provenance, Screening};
 use super::peers::PeerIndex;
@@ -65,27 +66,23 @@ impl Inlet<'_> {
             // Each frame's stream is then a cache miss. Started together, they cost about as much as one.
             aliases(frames).for_each(|alias| self.streams.prefetch(slots.get(alias)));
         }
-        self.shared.retention.prepare(arrival, frames.len());
-        let (mut messages, is_screened) = (0, self.screening.is_some());
+        let mut messages = 0;
         while !frames.is_empty() {
+            if self.screening.is_none() {
+                messages += self.take_expected(cx, &slots, arrival, &mut frames);
+            }
             let Some(frame) = Frame::parse(frames) else {
-                cx.counters.broadcast_drops.malformed += 1;
+                cx.counters.broadcast_drops.malformed += u64::from(!frames.is_empty());
                 break;
             };
             frames = &frames[frame.bytes.len()..];
             messages += u64::from(frame.header.count);
-            match slots.get(frame.header.alias).and_then(|slot| self.streams.get_mut(slot)) {
-                Some(stream) if stream.expects(arrival.from, &frame) && !is_screened => {
-                    let extent = stream.retain(&mut self.shared.retention, &frame, arrival);
-                    stream.tree.measure(frame.header.hops.saturating_add(1), arrival.age);
-                    stream.append(cx, self.shared, &frame.header, extent);
-                    self.shared.deliveries.push_tree(stream);
+            let is_member = self.shared.peers.is_member(arrival.from);
+            match slots.get(frame.header.alias).and_then(|slot| self.streams.get(slot)) {
+                Some(stream) if is_member || stream.tree.edge(arrival.from).is_asked => {
+                    self.admit(cx, link, stream.tag.slot, arrival, &frame)
                 }
-                Some(stream) => {
-                    let slot = stream.tag.slot;
-                    self.take_frame(cx, link, slot, arrival, frame.bytes);
-                    self.shared.retention.prepare(arrival, frames.len());
-                }
+                Some(_) => cx.counters.link_drops.forbidden += 1,
                 None => cx.counters.broadcast_drops.unknown_stream += 1,
             }
         }
@@ -95,23 +92,36 @@ impl Inlet<'_> {
         messages
     }
 
-    /// A tree's frame that is not simply the next. It is parsed again, so that the usual frame's
-    /// fields never have to leave their registers.
+    /// Takes frames for as long as each is simply the next of its stream, and returns how many
+    /// messages they hold. They are copied into retention together.
     #[inline(never)]
-    fn take_frame(
+    fn take_expected(
         &mut self,
-        cx: &mut Context,
-        link: LinkId,
-        slot: Slot,
+        cx: &Context,
+        slots: &Aliases,
         arrival: Arrival,
-        frame: &[u8],
-    ) {
-        let is_asked = self.streams[slot].tree.edge(arrival.from).is_asked;
-        match Frame::parse(frame).filter(|_| is_asked || self.shared.peers.is_member(arrival.from))
+        frames: &mut &[u8],
+    ) -> u64 {
+        let (mut rest, mut offset, mut messages) = (*frames, None, 0);
+        while let Some(frame) = Frame::parse(rest)
+            && let Some(stream) =
+                slots.get(frame.header.alias).and_then(|slot| self.streams.get_mut(slot))
+            && stream.expects(arrival.from, &frame)
         {
-            Some(frame) => self.admit(cx, link, slot, arrival, &frame),
-            None => cx.counters.link_drops.forbidden += 1,
+            let at = offset.unwrap_or_else(|| {
+                self.shared.retention.prepare(arrival, rest.len());
+                self.shared.retention.push(rest, 1)
+            });
+            let extent = stream.retain(&mut self.shared.retention, &frame, at, arrival);
+            stream.tree.measure(frame.header.hops.saturating_add(1), arrival.age);
+            stream.append(cx, self.shared, &frame.header, extent);
+            self.shared.deliveries.push_tree(stream);
+            (rest, offset) = (&rest[frame.bytes.len()..], Some(at + u64::from(extent.len)));
+            messages += u64::from(frame.header.count);
         }
+        offset.into_iter().for_each(|end| self.shared.retention.unpush(end));
+        *frames = rest;
+        messages
     }
 
     #[inline]

@@ -36,8 +36,7 @@ pub fn compose<'a>(scope: &Scope<'_>, stream: &'a Stream, uptime: Duration) -> I
         .map(|header| header.number)
         .or(Some(stream.end())
             .filter(|end| end.seq == start && end.number > 0)
-            .map(|end| end.number))
-        .or((start == 0).then_some(0));
+            .map(|end| end.number));
     Introduction {
         alias: stream.tag.slot,
         origin: stream.tag.origin,
@@ -146,7 +145,7 @@ fn begin(
 ) {
     let &Introduction { start, start_number, start_age, .. } = introduction;
     let is_sure = introduction.is_start_sure || !is_counted;
-    let number = start_number.filter(|_| is_counted);
+    let number = start_number.or((start == 0).then_some(0)).filter(|_| is_counted);
     let floor = if introduction.is_start_sure {
         (start, Birth::new(scope.cx.now, start_age))
     } else {

@@ -264,6 +264,8 @@ impl Broadcast {
 
     /// Does the periodic work, and visits a few streams to trim or forget them.
     pub fn tick(&mut self, cx: &mut Context) {
+        let (publisher, mut store) = self.publishing(cx);
+        publisher.protect(&mut store);
         let Shared { retention, peers, pacer, deliveries, .. } = &mut self.shared;
         retention.expire(cx.now);
         pacer.sample(cx);

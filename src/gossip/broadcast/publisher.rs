@@ -229,6 +229,14 @@ impl Publisher {
         Some(predecessor)
     }
 
+    /// Call it before retention expires.
+    pub fn protect(&self, store: &mut Store<'_>) {
+        if let Some(slot) = self.stream(store.streams).map(|stream| stream.tag.slot) {
+            let stream = &mut store.streams[slot];
+            self.acceptance.protect(&mut stream.scope(store.cx, store.shared), stream);
+        }
+    }
+
     /// Schedules a turn for whoever waits. Call it after the links have sent.
     pub fn schedule(&mut self, store: &Store<'_>) {
         if self.wake_at.take().is_some_and(|at| at <= store.cx.now)

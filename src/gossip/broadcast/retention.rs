@@ -178,14 +178,25 @@ impl Retention {
         }
     }
 
-    /// Copies a frame in, and returns its offset and the copy.
+    /// Copies frames in, and returns their offset. A merged frame takes `span` places in its stream's
+    /// log, and pays for them here.
     #[inline]
-    pub fn push(&mut self, frame: &Frame<'_>) -> (Offset, &mut [u8]) {
-        // A merged frame takes many places in its stream's log, and pays for them here.
-        self.open.overhead += usize::from(frame.header.span - 1) * size_of::<Offset>();
-        let start = self.open.bytes.len();
-        self.open.bytes.extend_from_slice(frame.bytes);
-        (self.open_start + start as u64, &mut self.open.bytes[start..])
+    pub fn push(&mut self, frames: &[u8], span: u8) -> Offset {
+        self.open.overhead += usize::from(span - 1) * size_of::<Offset>();
+        let offset = self.extent().end;
+        self.open.bytes.extend_from_slice(frames);
+        offset
+    }
+
+    /// What has been pushed from `offset` on, which must have been since the last `prepare`.
+    #[inline]
+    pub fn pushed(&mut self, offset: Offset) -> &mut [u8] {
+        &mut self.open.bytes[(offset - self.open_start) as usize..]
+    }
+
+    /// Takes that back.
+    pub fn unpush(&mut self, offset: Offset) {
+        self.open.bytes.truncate((offset - self.open_start) as usize);
     }
 
     /// Writes a frame of this node's own in place, and returns its offset and length.

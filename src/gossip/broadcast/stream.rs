@@ -13,7 +13,7 @@ use super::log::Log;
 use super::peers::{Extent, PeerIndex, PeerSet};
 use super::reader::{Reader, View};
 use super::repair::{Loss, Repair};
-use super::retention::{Arrival, Birth, Retention};
+use super::retention::{Arrival, Birth, Offset, Retention};
 use super::scope::{Scope, Shared, Tag};
 use super::signal::{Absence, Hint, Missing, Predecessor, Signal, Summary};
 use super::tree::Tree;
@@ -184,11 +184,16 @@ impl Stream {
             && frame.extensions.is_empty()
     }
 
-    /// Copies a peer's frame into retention, which has been prepared for it.
+    /// Makes a peer's frame that has just been copied to `offset` this node's own.
     #[inline(always)]
-    pub fn retain(&self, retention: &mut Retention, frame: &Frame<'_>, arrival: Arrival) -> Extent {
-        let (offset, copy) = retention.push(frame);
-        relabel(copy, self.tag.slot, frame.header.hops.saturating_add(1));
+    pub fn retain(
+        &self,
+        retention: &mut Retention,
+        frame: &Frame<'_>,
+        offset: Offset,
+        arrival: Arrival,
+    ) -> Extent {
+        relabel(retention.pushed(offset), self.tag.slot, frame.header.hops.saturating_add(1));
         let (len, messages) = (frame.bytes.len() as u16, frame.header.count.into());
         Extent { offset, arrival, messages, len, is_flood: self.tag.is_flood }
     }
@@ -255,7 +260,8 @@ impl Stream {
         let Scope { cx, shared, .. } = scope;
         let (header, old_end) = (&frame.header, self.log.end());
         shared.retention.prepare(arrival, frame.bytes.len());
-        let extent = self.retain(&mut shared.retention, frame, arrival);
+        let offset = shared.retention.push(frame.bytes, header.span);
+        let extent = self.retain(&mut shared.retention, frame, offset, arrival);
         self.log.insert(header.seqs(), extent.offset, &shared.retention);
         let is_late = header.seq < old_end;
         if is_late && (self.tag.is_flood || self.repair.is_first_copy(header.end().seq - 1)) {

@@ -55,7 +55,10 @@ fn what_a_node_accepts_while_cut_off_outlasts_retention_and_keeps_it_from_leavin
     world.isolate(3);
     world.run_for(secs(6));
     assert_eq!(world.offer(3, 900, 64, secs(1)), 900);
-    world.run_for(secs(100));
+    world.run_for(secs(50));
+    world.pause(3);
+    world.run_for(secs(50));
+    world.resume(3);
     world.drain(3);
     assert!(!world.leaves_within(3, secs(8)));
     assert_eq!(
