@@ -316,6 +316,8 @@ fn a_split_that_outlasts_retention_heals_unaided_and_is_reported_to_the_message(
             |link: &LinkStatus| halves[0].iter().any(|host| host.ip == link.peer.address.ip());
         !nodes[3..].iter().flat_map(Node::links).any(|link| is_across(&link))
     });
+    // An origin keeps frames for longer if the neighbour that it asked about them was cut off.
+    std::thread::sleep(3 * SECOND);
     hosts.iter().for_each(Host::heal);
     wait_until("every subscriber to be told", || {
         watchers.iter().all(|each| each.seen().missed > 0)

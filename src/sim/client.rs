@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::audit::Audit;
+use super::audit::{Audit, STAMP_LEN};
 use crate::gossip::{Lane, Message, Producer, PublishError};
 use crate::time::Tick;
 
@@ -28,7 +28,7 @@ impl Client {
         len: usize,
     ) -> Result<(), PublishError> {
         // A message that was told to wait is offered again as it is.
-        if self.payload.len() != len {
+        if self.payload.len() != len.max(STAMP_LEN) {
             audit.write_payload(self.source, len, &mut self.payload);
         }
         let message = Message::new(audit.sources[self.source].subject, &self.payload);

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::peers::PeerIndex;
+use super::retention::Offset;
 use super::scope::{Scope, Shared};
 use super::signal::Signal;
 use super::stream::Stream;
@@ -24,8 +25,8 @@ const HEAD_COST: f64 = 15.0;
 pub struct Announcer {
     moved: VecDeque<Slot>,
     due: Option<Tick>,
-    /// The bytes of frames taken in since the last announcements.
-    traffic: usize,
+    /// Where retention ended at the last announcements.
+    counted_to: Offset,
 }
 
 impl Announcer {
@@ -34,8 +35,7 @@ impl Announcer {
     }
 
     #[inline(always)]
-    pub fn note(&mut self, cx: &Context, stream: &mut Stream, len: u16) {
-        self.traffic += usize::from(len);
+    pub fn note(&mut self, cx: &Context, stream: &mut Stream) {
         if !std::mem::replace(&mut stream.is_announcing, true) {
             self.moved.push_back(stream.tag.slot);
             self.due.get_or_insert_with(|| cx.now + cx.config.announce_interval);
@@ -46,8 +46,9 @@ impl Announcer {
 /// Announces the heads that have moved, as far as the budget goes. Children lose nothing, so
 /// announcements only matter when a tree breaks and need not keep pace with data.
 pub fn announce(cx: &mut Context, shared: &mut Shared, streams: &mut Streams) {
-    let budget =
-        std::mem::take(&mut shared.announcer.traffic) as f64 * cx.config.announce_share / HEAD_COST;
+    let end = shared.retention.extent().end;
+    let traffic = end.saturating_sub(std::mem::replace(&mut shared.announcer.counted_to, end));
+    let budget = traffic as f64 * cx.config.announce_share / HEAD_COST;
     for _ in 0..(budget as usize / shared.peers.members.max(1)).max(MIN_HEADS) {
         let Some(slot) = shared.announcer.moved.pop_front() else { break };
         let Some(stream) = streams.get_mut(slot) else { continue };

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::aliases::Aliases;
 use super::frame::{Envelope, FloodHeader, Frame, Mark, aliases};
 use super::hook::{Batch, Provenance, Screening};
-use super::peers::PeerIndex;
+use super::peers::{Extent, PeerIndex};
 use super::retention::{Arrival, Birth};
 use super::scope::{Shared, Tag};
 use super::stream::{Life, Stream, Verdict};
@@ -102,26 +102,42 @@ impl Inlet<'_> {
         arrival: Arrival,
         frames: &mut &[u8],
     ) -> u64 {
-        let (mut rest, mut offset, mut messages) = (*frames, None, 0);
+        let (shared, mut rest, mut messages) = (&mut *self.shared, *frames, 0);
+        // The frames since the last one that went to other peers: where they begin and end, and their messages.
+        let (mut group, mut start, mut end, mut count) = (0, 0, 0, 0);
+        let send = |shared: &mut Shared, to, offset, end: u64, messages| {
+            shared.peers.send_live(
+                to,
+                Extent { offset, arrival, messages, len: (end - offset) as u16, is_flood: false },
+            )
+        };
         while let Some(frame) = Frame::parse(rest)
             && let Some(stream) =
                 slots.get(frame.header.alias).and_then(|slot| self.streams.get_mut(slot))
             && stream.expects(arrival.from, &frame)
         {
-            let at = offset.unwrap_or_else(|| {
-                self.shared.retention.prepare(arrival, rest.len());
-                self.shared.retention.push(rest, 1)
-            });
-            let extent = stream.retain(&mut self.shared.retention, &frame, at, arrival);
+            if rest.len() == frames.len() {
+                shared.retention.prepare(arrival, rest.len());
+                start = shared.retention.push(rest, 1);
+                end = start;
+            }
+            stream.relabel(&mut shared.retention, end, &frame.header);
             stream.tree.measure(frame.header.hops.saturating_add(1), arrival.age);
-            stream.append(cx, self.shared, &frame.header, extent);
-            self.shared.deliveries.push_tree(stream);
-            (rest, offset) = (&rest[frame.bytes.len()..], Some(at + u64::from(extent.len)));
-            messages += u64::from(frame.header.count);
+            let live = stream.append(cx, shared, &frame.header, end, &arrival);
+            shared.deliveries.push_tree(stream);
+            if live != group {
+                send(shared, group, start, end, count);
+                (group, start, count, messages) = (live, end, 0, messages + count);
+            }
+            (end, count) = (end + frame.bytes.len() as u64, count + u32::from(frame.header.count));
+            rest = &rest[frame.bytes.len()..];
         }
-        offset.into_iter().for_each(|end| self.shared.retention.unpush(end));
+        if rest.len() < frames.len() {
+            send(shared, group, start, end, count);
+            shared.retention.unpush(end);
+        }
         *frames = rest;
-        messages
+        (messages + count).into()
     }
 
     #[inline]

@@ -123,12 +123,19 @@ impl Log {
     }
 
     /// Enters the frame that follows the last.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, offset: Offset, retention: &Retention) {
         if self.newest.offsets.len() == self.newest.offsets.capacity() {
-            self.trim(retention);
+            self.make_room(retention);
         }
         self.newest.offsets.push_back(offset);
+    }
+
+    /// It grows if trimming frees little, or it would soon have to be trimmed again.
+    #[cold]
+    fn make_room(&mut self, retention: &Retention) {
+        self.trim(retention);
+        self.newest.offsets.reserve(self.newest.offsets.len() / 8 + 1);
     }
 
     /// Whether [`Log::insert`] may be given a frame that begins at `seq`.

@@ -399,7 +399,7 @@ impl Sending<'_, '_, '_> {
                 .get_mut(self.to)
                 .into_iter()
                 .for_each(|child| child.left_out = span);
-            shared.announcer.note(cx, self.stream, 0);
+            shared.announcer.note(cx, self.stream);
         } else if let Some(frame) = selector.finish() {
             cx.counters.broadcast.forwarded_messages += kept;
             push(cx, self.packet, tag, &frame, arrival);

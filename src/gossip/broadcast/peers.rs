@@ -19,7 +19,7 @@ use crate::time::Tick;
 const MAX_MAIL: usize = 8 << 20;
 const MAX_RANGES: usize = 1 << 18;
 /// A peer keeps up while its live queue is no older and no longer than this.
-const MAX_LIVE_WAIT: Duration = Duration::from_millis(10);
+const MAX_LIVE_WAIT: Duration = Duration::from_millis(20);
 const MAX_LIVE_EXTENTS: usize = 2048;
 const REPLACEMENT_TIME: Duration = Duration::from_secs(1);
 /// What a peer may always have sent again, on top of twice what retention holds, and what it earns
@@ -336,9 +336,10 @@ impl Peers {
     }
 
     /// Queues frames as live. Those that follow each other to the same peers are queued as one.
-    #[inline(always)]
+    #[inline]
     pub fn send_live(&mut self, to: PeerSet, extent: Extent) {
         match &mut self.open {
+            _ if to == 0 => {}
             Some((set, open))
                 if *set == to
                     && open.offset + u64::from(open.len) == extent.offset

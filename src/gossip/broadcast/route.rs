@@ -5,8 +5,6 @@ use std::time::Duration;
 /// A route must save this many hops to be worth a change of parent.
 const HOPS_WORTH_SAVING: u8 = 2;
 const DELAY_UNIT_MILLIS: u32 = 4;
-/// A fifth of a second, which retention exceeds at any rate.
-const FAR_BEHIND: u8 = 50;
 
 /// Less is better.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -24,10 +22,6 @@ impl Route {
     #[inline]
     pub fn delay_of(millis: u32) -> u8 {
         (millis / DELAY_UNIT_MILLIS).min(u8::MAX.into()) as u8
-    }
-
-    pub fn is_far_behind(self) -> bool {
-        self.delay >= FAR_BEHIND
     }
 
     /// Whether this route avoids a queue of at least `lag` that the other one has.

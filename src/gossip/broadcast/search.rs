@@ -317,13 +317,13 @@ impl Search {
         let wants: SmallVec<[_; MAX_WANTS]> =
             own.take(MAX_WANTS / 2).chain(for_others).take(MAX_WANTS).collect();
 
-        let from = match self.request {
-            Some(last) => last.peer.0 + u16::from(!is_batch_done),
-            None => tree.parent().map_or(0, |parent| parent.0),
+        // Whoever has announced most is asked first, since it is the likeliest to be alive.
+        let order = |peer: &PeerIndex| match self.request {
+            Some(last) => peer.0.wrapping_sub(last.peer.0 + u16::from(!is_batch_done)).into(),
+            None => u64::MAX - tree.edge(*peer).end,
         };
         let lowest = wants.iter().map(|(seqs, _)| seqs.start).min();
-        let peer = lowest
-            .and_then(|seq| sources(scope, tree, seq).min_by_key(|peer| peer.0.wrapping_sub(from)));
+        let peer = lowest.and_then(|seq| sources(scope, tree, seq).min_by_key(order));
         self.due = now + patience(scope, peer);
         let Some(peer) = peer else { return };
         tree.edge_mut(peer).is_asked = true;

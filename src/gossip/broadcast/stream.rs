@@ -186,27 +186,27 @@ impl Stream {
 
     /// Makes a peer's frame that has just been copied to `offset` this node's own.
     #[inline(always)]
-    pub fn retain(
-        &self,
-        retention: &mut Retention,
-        frame: &Frame<'_>,
-        offset: Offset,
-        arrival: Arrival,
-    ) -> Extent {
-        relabel(retention.pushed(offset), self.tag.slot, frame.header.hops.saturating_add(1));
-        let (len, messages) = (frame.bytes.len() as u16, frame.header.count.into());
-        Extent { offset, arrival, messages, len, is_flood: self.tag.is_flood }
+    pub fn relabel(&self, retention: &mut Retention, offset: Offset, header: &Header) {
+        relabel(retention.pushed(offset), self.tag.slot, header.hops.saturating_add(1));
     }
 
-    /// Enters a retained frame that is simply the next, and sends it on.
+    /// Enters a retained frame that is simply the next. Returns the children that the caller is to
+    /// send it to live; the others get it by their cursors.
     #[inline(always)]
-    pub fn append(&mut self, cx: &Context, shared: &mut Shared, header: &Header, extent: Extent) {
-        self.log.push(extent.offset, &shared.retention);
+    pub fn append(
+        &mut self,
+        cx: &Context,
+        shared: &mut Shared,
+        header: &Header,
+        offset: Offset,
+        arrival: &Arrival,
+    ) -> PeerSet {
+        self.log.push(offset, &shared.retention);
         self.repair.step();
-        self.extend(cx, shared, header.seq, header, extent);
+        self.extend(cx, shared, header.seq, header, arrival)
     }
 
-    /// Passes on a frame that lies beyond `old_end`.
+    /// The same for any frame that lies beyond `old_end`, once it is in the log.
     #[inline(always)]
     fn extend(
         &mut self,
@@ -214,22 +214,21 @@ impl Stream {
         shared: &mut Shared,
         old_end: u64,
         header: &Header,
-        extent: Extent,
-    ) {
+        arrival: &Arrival,
+    ) -> PeerSet {
         (self.next_number, self.last_frame_at) = (header.end().number, Some(cx.now));
-        // Pieces take turns with other streams, and a flood that may not go everywhere is judged as it is sent.
-        let is_plain = header.piece.is_none()
-            && (!extent.is_flood || (extent.arrival.ttl > 0 && cx.config.fanout.is_none()));
-        let eligible: PeerSet = if is_plain { shared.peers.keeping_up() } else { 0 };
-        let mut live = self.children.extend(&mut shared.peers, self.tag.slot, old_end, eligible);
-        if extent.is_flood {
-            live &= !extent.arrival.from.bit();
-        } else {
-            shared.announcer.note(cx, self, extent.len);
+        // Pieces take turns with other streams.
+        let mut eligible = if header.piece.is_none() { shared.peers.keeping_up() } else { 0 };
+        if !self.tag.is_flood {
+            shared.announcer.note(cx, self);
+            return self.children.extend(&mut shared.peers, self.tag.slot, old_end, eligible);
         }
-        if live != 0 {
-            shared.peers.send_live(live, extent);
+        if arrival.ttl == 0 || cx.config.fanout.is_some() {
+            // A flood that may not go everywhere is judged as it is sent.
+            eligible = 0;
         }
+        self.children.extend(&mut shared.peers, self.tag.slot, old_end, eligible)
+            & !arrival.from.bit()
     }
 
     /// Whether a frame from a peer brings anything that is wanted here.
@@ -261,8 +260,8 @@ impl Stream {
         let (header, old_end) = (&frame.header, self.log.end());
         shared.retention.prepare(arrival, frame.bytes.len());
         let offset = shared.retention.push(frame.bytes, header.span);
-        let extent = self.retain(&mut shared.retention, frame, offset, arrival);
-        self.log.insert(header.seqs(), extent.offset, &shared.retention);
+        self.relabel(&mut shared.retention, offset, header);
+        self.log.insert(header.seqs(), offset, &shared.retention);
         let is_late = header.seq < old_end;
         if is_late && (self.tag.is_flood || self.repair.is_first_copy(header.end().seq - 1)) {
             let from = if self.tag.is_flood { header.end().seq - 1 } else { header.seq };
@@ -270,7 +269,12 @@ impl Stream {
             self.children.fill(cx, &mut shared.peers, self.tag.slot, seqs, arrival.from);
         }
         if header.end().seq > old_end {
-            self.extend(cx, shared, old_end, header, extent);
+            let live = self.extend(cx, shared, old_end, header, &arrival);
+            let (len, messages) = (frame.bytes.len() as u16, header.count.into());
+            shared.peers.send_live(
+                live,
+                Extent { offset, arrival, messages, len, is_flood: self.tag.is_flood },
+            );
         }
         self.tree.handle_frame(scope, arrival.from);
         if self.tag.is_flood {

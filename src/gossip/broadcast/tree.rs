@@ -19,6 +19,7 @@ const MAX_EXTENSIONS: u8 = 4;
 const LAGGARD_STRIKES: u8 = 4;
 /// How long a stall keeps a node from going back to a route that only looks better.
 const WARY_TIME: Duration = Duration::from_secs(3);
+const FAR_BEHIND_MILLIS: u32 = 200;
 
 /// What this node and one peer have told each other of the stream.
 #[derive(Clone, Copy, Default)]
@@ -66,6 +67,8 @@ pub struct Tree {
     standing: Standing,
     /// Whether frames have come from others than the parent, which may be cut off itself.
     has_detour: bool,
+    /// Whether the latest frame came so late that retention may be running out on this node.
+    is_far_behind: bool,
     /// By peer. It is extended when a peer first matters.
     edges: SmallVec<[Edge; 5]>,
     awaited: Option<Awaited>,
@@ -129,6 +132,7 @@ impl Tree {
     #[inline]
     pub fn measure(&mut self, hops: u8, age: u32) {
         (self.route.hops, self.route.delay) = (hops, Route::delay_of(age));
+        self.is_far_behind = age >= FAR_BEHIND_MILLIS;
     }
 
     /// Takes note of who brought a new frame.
@@ -242,8 +246,7 @@ impl Tree {
     /// Takes a peer's word that frames are gone which it would have sent.
     pub fn handle_drop(&mut self, now: Tick, from: PeerIndex) {
         if self.parent == Some(from) {
-            self.falling_since =
-                self.falling_since.or(Some(now)).filter(|_| self.route.is_far_behind());
+            self.falling_since = self.falling_since.or(Some(now)).filter(|_| self.is_far_behind);
         }
     }
 
@@ -269,7 +272,7 @@ impl Tree {
         if old.is_none() {
             self.note_upstream(scope, parent);
         }
-        self.falling_since.take_if(|_| !self.route.is_far_behind());
+        self.falling_since.take_if(|_| !self.is_far_behind);
         let falling_for = self.falling_since.map_or(Duration::ZERO, |since| scope.cx.now - since);
         scope.signal(parent, Signal::Graft { from: held, falling_for });
         scope.cx.counters.broadcast.grafts += 1;

@@ -249,12 +249,8 @@ fn append(
         .retention
         .prepare(arrival, MAX_HEADER_LEN + MAX_PLACE_LEN + extensions.len() + body.len());
     let (offset, len) = shared.retention.write(&header, extensions, body);
-    stream.append(
-        cx,
-        shared,
-        &header,
-        Extent { offset, arrival, messages: count.into(), len, is_flood },
-    );
+    let live = stream.append(cx, shared, &header, offset, &arrival);
+    shared.peers.send_live(live, Extent { offset, arrival, messages: count.into(), len, is_flood });
     shared.pacer.spend(cx, len.into());
     1
 }
