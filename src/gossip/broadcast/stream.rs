@@ -372,7 +372,8 @@ impl Stream {
                 self.delivering.excuse(end.min(self.log.end()), tail.map(|tail| tail.number));
             }
             if self.head() != head {
-                self.tree.spread_news(scope);
+                // The parent too, since it may be the one that is cut off.
+                scope.shared.peers.indices().for_each(|peer| self.tree.tell(scope, peer));
             }
             if self.head().number < head.number {
                 // A false claim has been reported, and has hidden how many are really missing.
