@@ -12,6 +12,11 @@ use crate::gossip::{self, Gap, Message, NodeId, Producer, PublishError, Role, Ru
 use crate::io::{Event, StreamId, Streams};
 use crate::time::Tick;
 
+/// The more clients there are, the less the kernel may hold for a new one. Otherwise one large
+/// message to thousands uses up the host's memory for TCP, and every connection stalls.
+const KERNEL_SHARE: usize = 32 << 20;
+const MIN_UNSENT: usize = 16 << 10;
+
 /// One shard's share of the clients.
 pub(crate) struct Clients {
     pub server: Server,
@@ -19,7 +24,7 @@ pub(crate) struct Clients {
     listeners: Vec<TcpListener>,
     websocket: Option<SocketAddr>,
     /// The most that the kernel should hold for a client beyond what is on the wire.
-    unsent_limit: u32,
+    unsent_limit: usize,
     /// The neighbours that advertise a client address, on each lane.
     neighbours: Vec<(u8, NodeId, String)>,
 }
@@ -32,7 +37,7 @@ impl Clients {
         budget: usize,
     ) -> Self {
         // A control group is charged for socket buffers too, which grow to megabytes each.
-        let unsent_limit = (budget / 2048).clamp(64 << 10, 1 << 20) as u32;
+        let unsent_limit = (budget / 2048).clamp(64 << 10, 1 << 20);
         Self { server, listeners, websocket, unsent_limit, neighbours: Vec::new() }
     }
 
@@ -58,8 +63,10 @@ impl Service for Clients {
         match event {
             Event::Accepted { socket, from, .. } => {
                 let is_websocket = self.is_websocket(&socket);
+                let share = KERNEL_SHARE / (self.server.load().connections + 1);
+                let unsent = share.clamp(MIN_UNSENT, self.unsent_limit) as u32;
                 // A socket that cannot be set up has been reset already.
-                let _ = socket2::SockRef::from(&socket).set_tcp_notsent_lowat(self.unsent_limit);
+                let _ = socket2::SockRef::from(&socket).set_tcp_notsent_lowat(unsent);
                 if let Ok(stream) = cx.adopt(socket) {
                     let producer = cx.add_producer();
                     self.server.handle_accepted(

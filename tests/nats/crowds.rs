@@ -66,11 +66,18 @@ fn one_large_message_reaches(count: usize, flag: &str) {
     let (readers, payload) = (subscribers(&node, count, "a"), vec![b'x'; MIB]);
     let expected = [format!("MSG a 1 {MIB}\r\n").as_bytes(), &payload, b"\r\n"].concat();
     let (before, mut buffer) = (peak_mib(&node), vec![0; expected.len()]);
+    readers.iter().for_each(|reader| reader.stream().set_nonblocking(true).unwrap());
     let ping = longest_ping_during(&node, || {
         node.client().publish("a", &payload);
-        for reader in &readers {
-            reader.stream().read_exact(&mut buffer).unwrap();
-            assert!(buffer == expected);
+        let mut unfinished = Vec::from_iter(readers.iter().map(|it| (it.stream(), &expected[..])));
+        let start = Instant::now();
+        while !unfinished.is_empty() {
+            assert!(start.elapsed() < PATIENCE, "{} are still reading", unfinished.len());
+            unfinished.retain_mut(|(stream, rest)| {
+                let len = stream.read(&mut buffer).unwrap_or(0);
+                assert!(rest.split_off(..len) == Some(&buffer[..len]));
+                !rest.is_empty()
+            });
         }
     });
     let more = peak_mib(&node) - before;
