@@ -25,26 +25,91 @@
 //!
 //! [`Publisher`] and [`Subscription`] work from threads and from any async runtime.
 //! [`Builder::validate`] sets a hook that can refuse a message before it is forwarded.
+//!
+//! With `default-features = false` that is all there is. These features add to it:
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `client` | The NATS port |
+//! | `dht` | The BitTorrent DHT |
+//! | `ledger` | The VIZ ledger relay |
+//! | `xdp` | The AF_XDP backend |
+//! | `cli`, the default | All four, and the `bruit` command |
 
-pub mod admin;
-pub mod bench;
-mod budget;
+// Much is there only for another feature, or for the tests. The full build finds what nothing uses.
+#![cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports))]
+
+#[cfg(feature = "cli")]
+#[doc(hidden)]
 pub mod cli;
-pub mod client;
-pub mod counters;
-pub mod dedup;
+#[cfg(feature = "dht")]
 pub mod dht;
+#[cfg(feature = "ledger")]
 pub mod dlt;
-pub mod gossip;
 pub mod health;
 pub mod io;
 pub mod node;
 pub mod settings;
-pub mod shard;
-pub mod sim;
 pub mod time;
 
-pub use gossip::{Ban, DownReason, Gap, Message, NodeId, Peer, Position, Subjects};
+#[cfg(feature = "internals")]
+pub mod admin;
+#[cfg(all(feature = "cli", not(feature = "internals")))]
+mod admin;
+#[cfg(feature = "internals")]
+pub mod bench;
+#[cfg(all(feature = "cli", not(feature = "internals")))]
+mod bench;
+mod budget;
+#[cfg(feature = "internals")]
+pub mod client;
+#[cfg(all(feature = "client", not(feature = "internals")))]
+mod client;
+#[cfg(feature = "internals")]
+pub mod counters;
+#[cfg(not(feature = "internals"))]
+mod counters;
+#[cfg(feature = "internals")]
+pub mod dedup;
+#[cfg(not(feature = "internals"))]
+mod dedup;
+#[cfg(feature = "internals")]
+pub mod gossip;
+#[cfg(not(feature = "internals"))]
+mod gossip;
+#[cfg(feature = "internals")]
+pub mod shard;
+#[cfg(not(feature = "internals"))]
+mod shard;
+#[cfg(feature = "internals")]
+pub mod sim;
+#[cfg(all(feature = "cli", not(feature = "internals")))]
+mod sim;
+
+/// Without the NATS port, only its rules for subjects, headers and slow readers, which the Rust API shares.
+#[cfg(not(feature = "client"))]
+mod client {
+    mod arena;
+    mod config;
+    mod index;
+    mod pacing;
+    mod text;
+
+    pub(crate) use {config::Config, index::*, pacing::*, text::*};
+}
+
+pub mod config {
+    //! The groups of a [`Config`](crate::Config), and the types of their settings.
+
+    #[cfg(feature = "client")]
+    pub use crate::client::{Config as ClientConfig, OnGap};
+    pub use crate::gossip::{BearerPolicy, Cipher, Config as GossipConfig, Mode};
+    pub use crate::io::Backend;
+    pub use crate::node::{Advertise, CpuList, NodeConfig, Pin};
+    pub use crate::settings::{HostPort, Size};
+}
+
+pub use gossip::{Ban, DownReason, Gap, Message, NodeId, Peer, Position, Role, Subjects};
 pub use node::{
     Builder, Config, Error, Event, Node, OwnedEvent, OwnedMessage, PublishError, Publisher,
     RequestError, Requester, Subscription, header_block,

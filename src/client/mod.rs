@@ -45,17 +45,8 @@ pub use rig::fuzz;
 pub(crate) use server::{Incident, Server, Shared};
 #[doc(hidden)]
 pub use session::{Login, Session, SessionError};
-pub(crate) use text::{header_key, is_key, is_pattern, is_subject};
+pub use text::GAP_SUBJECT;
+pub(crate) use text::{INBOX_PREFIX, header_key, is_key, is_pattern, is_subject, new_inbox};
 #[doc(hidden)]
 pub use transport::client_config;
 pub(crate) use workers::Workers;
-
-/// Where subscribers find gap notices, as JSON.
-pub const GAP_SUBJECT: &str = "$BRUIT.gap";
-/// How clients begin the subjects on which they await answers.
-pub(crate) const INBOX_PREFIX: &str = "_INBOX.";
-
-/// A subject for answers that nobody else uses.
-pub(crate) fn new_inbox() -> String {
-    format!("{INBOX_PREFIX}{:032x}", rand::random::<u128>())
-}

@@ -7,6 +7,16 @@
 use crate::gossip::message::MAX_SUBJECT;
 use crate::gossip::{Message, subject};
 
+/// Where subscribers find gap notices, as JSON.
+pub const GAP_SUBJECT: &str = "$BRUIT.gap";
+/// How clients begin the subjects on which they await answers.
+pub(crate) const INBOX_PREFIX: &str = "_INBOX.";
+
+/// A subject for answers that nobody else uses.
+pub(crate) fn new_inbox() -> String {
+    format!("{INBOX_PREFIX}{:032x}", rand::random::<u128>())
+}
+
 /// How a connection is sent headers.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Headers {

@@ -7,10 +7,16 @@
 mod chain;
 mod config;
 mod counters;
+#[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod forge;
+#[cfg(not(feature = "internals"))]
+pub(crate) mod forge;
+#[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod log;
+#[cfg(not(feature = "internals"))]
+pub(crate) mod log;
 mod mempool;
 mod relay;
 mod rolling;
@@ -20,7 +26,10 @@ pub mod wire;
 pub use chain::{Chain, ChainError, Origin};
 pub use config::{Config, Validator};
 pub use relay::{BLOCK_SUBJECT, SUBJECT_PREFIX, TRANSACTION_SUBJECT};
+#[cfg(feature = "internals")]
 #[doc(hidden)]
 pub use relay::{Command, Now, PeerId, Relay};
+#[cfg(not(feature = "internals"))]
+pub(crate) use relay::{Command, Now, PeerId, Relay};
 pub use rolling::RollingChain;
 pub use status::{ForkState, Mode, PeerState, PeerStatus, Status};

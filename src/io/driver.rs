@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::epoll::Epoll;
 use super::uring::Uring;
-use super::xdp::{self, Share, Xdp, XdpDescription};
+#[cfg(feature = "xdp")]
+use super::xdp::{self, Share, Xdp};
 use super::{
     Backend, Config, Error, ListenerId, Outbox, SocketId, Stats, StreamId, Streams, Train, Udp,
     Waker,
@@ -102,6 +103,7 @@ pub struct Setup {
     config: Config,
     sockets: Vec<Udp>,
     waker: Waker,
+    #[cfg(feature = "xdp")]
     share: Option<Share>,
 }
 
@@ -109,7 +111,13 @@ impl Setup {
     /// A set-up with no sockets yet.
     pub fn new(config: &Config) -> Result<Self, Error> {
         let waker = Waker::new().map_err(Error::during("create an eventfd"))?;
-        Ok(Self { config: config.clone(), sockets: Vec::new(), waker, share: None })
+        Ok(Self {
+            config: config.clone(),
+            sockets: Vec::new(),
+            waker,
+            #[cfg(feature = "xdp")]
+            share: None,
+        })
     }
 
     /// Adds a socket. Ids count up from zero.
@@ -125,30 +133,46 @@ impl Setup {
 
     /// Starts the backend, for the calling thread alone to use.
     pub fn start(self) -> Result<Driver, Error> {
-        let Self { config, sockets, waker, share } = self;
-        if config.io == Backend::Xdp && share.is_none() {
-            return Err(xdp::unavailable("it was not prepared for this use", "use --io auto"));
-        }
-        let bells = share.iter().flat_map(Share::bells).chain([waker.fd()]).collect();
+        let Self { config, sockets, waker, .. } = self;
+        let bells = std::iter::empty();
+        #[cfg(feature = "xdp")]
+        let bells = bells.chain(self.share.iter().flat_map(Share::bells));
+        let bells = bells.chain([waker.fd()]).collect();
         let core =
             Core { sockets, streams: Streams::default(), stats: Stats::default(), waker, bells };
         let epoll = || Epoll::new(&core).map(Box::new).map_err(Error::during("set up epoll"));
-        let (mut engine, fallback): (Box<dyn Engine>, _) =
+        let (engine, fallback): (Box<dyn Engine>, _) =
             match (config.io != Backend::Epoll).then(|| Uring::new(&core)) {
                 Some(Ok(uring)) => (Box::new(uring), None),
                 Some(Err(error)) if config.io == Backend::Uring => return Err(error),
                 Some(Err(error)) => (epoll()?, Some(error.to_string())),
                 None => (epoll()?, None),
             };
-        if let Some(share) = share {
-            engine = Box::new(Xdp::new(share, engine));
+        #[cfg(feature = "xdp")]
+        let engine = match self.share {
+            Some(share) => Box::new(Xdp::new(share, engine)),
+            None => engine,
+        };
+        let driver = Driver { engine, core, fallback, config };
+        if driver.config.io == Backend::Xdp && driver.describe().xdp.is_none() {
+            let reason = if cfg!(feature = "xdp") {
+                "it was not prepared for this use"
+            } else {
+                "bruit was built without its `xdp` feature"
+            };
+            return Err(Error::Unavailable {
+                backend: Backend::Xdp,
+                reason: reason.into(),
+                fix: "use --io auto".into(),
+            });
         }
-        Ok(Driver { engine, core, fallback, config })
+        Ok(driver)
     }
 }
 
 /// Does what a node's shards must do together, which for AF_XDP is to share out the interface's
 /// queues. Call it once, with every shard's set-up in order, after the last [`Setup::add_udp`].
+#[cfg(feature = "xdp")]
 pub fn prepare(setups: &mut [Setup]) -> Result<(), Error> {
     let Some(first) = setups.first().filter(|first| first.config.io == Backend::Xdp) else {
         return Ok(());
@@ -176,6 +200,21 @@ pub struct Description {
     pub buffer_clamped: bool,
     /// How AF_XDP is running, if it is.
     pub xdp: Option<XdpDescription>,
+}
+
+/// How AF_XDP is running.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct XdpDescription {
+    /// The interface's name.
+    pub interface: String,
+    /// How many of its queues have a socket. A shard with no queue sends through the kernel.
+    pub queues: u32,
+    /// Whether the device reads and writes the node's memory itself, rather than the kernel copying.
+    pub zero_copy: bool,
+    /// Whether the program runs in the driver. If not, little is gained.
+    pub native: bool,
+    /// Whether the shards spin on the queues, rather than sleep.
+    pub busy_poll: bool,
 }
 
 /// One shard's I/O.

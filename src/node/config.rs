@@ -7,8 +7,10 @@ use std::time::Duration;
 use super::advertise::Advertise;
 use super::cpus::{self, CpuList, Pin, Placement};
 use super::secrets;
+#[cfg(feature = "client")]
+use crate::client;
 use crate::settings::{HostPort, Invalid, Settings, Value, settings};
-use crate::{client, gossip, health, io};
+use crate::{gossip, health, io};
 
 /// A node's settings. The default is a cluster of one, on loopback.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -23,10 +25,13 @@ pub struct Config {
     /// How failed neighbours are detected.
     pub health: health::Config,
     /// The NATS port.
+    #[cfg(feature = "client")]
     pub client: client::Config,
     /// The BitTorrent DHT node.
+    #[cfg(feature = "dht")]
     pub dht: crate::dht::Config,
     /// The VIZ ledger relay.
+    #[cfg(feature = "ledger")]
     pub dlt: crate::dlt::Config,
 }
 
@@ -77,7 +82,8 @@ impl Config {
     pub fn ephemeral() -> Self {
         let mut config = Self::default();
         config.node.listen.set_port(0);
-        config.client.client = None;
+        #[cfg(feature = "client")]
+        config.client.client.take();
         config
     }
 
@@ -88,8 +94,11 @@ impl Config {
             ("I/O", &mut self.io),
             ("Gossip", &mut self.gossip),
             ("Failure detection", &mut self.health),
+            #[cfg(feature = "client")]
             ("Clients", &mut self.client),
+            #[cfg(feature = "dht")]
             ("DHT", &mut self.dht),
+            #[cfg(feature = "ledger")]
             ("Ledger relay", &mut self.dlt),
         ]
     }
@@ -99,9 +108,13 @@ impl Config {
         self.clone().groups().iter().try_for_each(|(_, group)| group.check_ranges())?;
         self.gossip.validate()?;
         self.node.check_addresses()?;
+        #[cfg(feature = "client")]
         self.client.validate()?;
+        #[cfg(feature = "dht")]
         super::dht::check(self)?;
+        #[cfg(feature = "ledger")]
         self.dlt.validate()?;
+        #[cfg(feature = "client")]
         client::Access::load(&self.client)?;
         cpus::choose(&self.node, self.gossip.lanes)?;
         secrets::read_keys(&self.node)?;

@@ -1,7 +1,9 @@
 //! Where the protocols beside gossip are installed on the shards, and reloaded.
+// Each face is a feature, and those that are left out leave their parameters unused.
+#![cfg_attr(not(feature = "cli"), allow(unused_variables, clippy::ptr_arg))]
 
 use super::{Addresses, Config, Error};
-use crate::gossip::Profile;
+use crate::gossip::{Keyring, Profile};
 use crate::shard::{Builder, Lookup, Shards};
 
 /// What a face may use, and fill in, while the node starts.
@@ -15,6 +17,7 @@ pub(super) struct Site<'a> {
     /// For [`Names::new`](crate::shard::Names::new).
     pub lookup: &'a Lookup,
     /// The embedding program's chain, for the ledger relay to take.
+    #[cfg(feature = "ledger")]
     pub chain: Option<Box<dyn crate::dlt::Chain>>,
 }
 
@@ -34,8 +37,11 @@ pub(super) const RELOADABLE: &[&str] = &[
 
 /// What the faces keep outside the shards. It is dropped after the shards have stopped.
 pub(super) struct Faces {
+    #[cfg(feature = "client")]
     client: Option<super::client::Port>,
+    #[cfg(feature = "dht")]
     pub dht: Option<super::dht::Face>,
+    #[cfg(feature = "ledger")]
     pub ledger: Option<crate::shard::dlt::LedgerThread>,
 }
 
@@ -43,19 +49,38 @@ impl Faces {
     /// Binds each face that is on, and installs its services.
     pub fn install(site: &mut Site<'_>) -> Result<Self, Error> {
         Ok(Self {
+            #[cfg(feature = "client")]
             client: super::client::Port::install(site)?,
+            #[cfg(feature = "dht")]
             dht: super::dht::Face::install(site)?,
+            #[cfg(feature = "ledger")]
             ledger: super::dlt::install(site)?,
         })
     }
 
-    /// What finds seeds through the DHT, if that is on.
-    pub fn discovery(&self) -> Option<&super::dht::Discovery> {
+    /// Adds to `names` any source of seeds that a face has, and returns `lookup` extended to it.
+    pub fn add_seeds(&self, names: &mut Vec<String>, lookup: Lookup) -> Lookup {
+        #[cfg(feature = "dht")]
+        if let Some(discovery) = self.discovery() {
+            return discovery.extend(names, lookup);
+        }
+        lookup
+    }
+
+    /// Has those sources look under the cluster's `keys` from now on.
+    pub fn follow(&self, keys: &Keyring) {
+        #[cfg(feature = "dht")]
+        self.discovery().inspect(|discovery| discovery.follow(keys));
+    }
+
+    #[cfg(feature = "dht")]
+    fn discovery(&self) -> Option<&super::dht::Discovery> {
         self.dht.as_ref()?.discovery.as_ref()
     }
 
     /// Applies a config that has passed its check. Read every file before changing anything.
     pub fn reload(&self, config: &Config, shards: &Shards) -> Result<(), Error> {
+        #[cfg(feature = "client")]
         if let Some(port) = &self.client {
             port.reload(&config.client, shards)?;
         }

@@ -2,10 +2,13 @@
 
 mod advertise;
 mod api;
+#[cfg(feature = "client")]
 mod client;
 mod config;
 mod cpus;
+#[cfg(feature = "dht")]
 mod dht;
+#[cfg(feature = "ledger")]
 mod dlt;
 mod faces;
 mod probe;
@@ -18,10 +21,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+#[cfg(feature = "client")]
+pub use crate::client::{ClientStatus, Volume};
+pub use crate::counters::Count;
 use crate::dedup;
 use crate::gossip::{Ban, Keyring, Keys, NodeId};
+pub use crate::gossip::{Bearer, LaneStatus, LinkStatus};
 pub use crate::settings::HostPort;
 use crate::settings::Invalid;
+#[cfg(feature = "ledger")]
 pub use crate::shard::dlt::Ledger;
 pub use crate::shard::{Gauge, Queue, ShardReport, Unresponsive};
 use crate::shard::{Lookup, Shards};
@@ -34,6 +42,7 @@ pub use api::{
 pub use config::{Config, NodeConfig};
 pub(crate) use cpus::Placement;
 pub use cpus::{CpuList, Pin};
+#[cfg(feature = "dht")]
 pub use dht::{Dht, DhtError};
 use faces::Faces;
 pub use report::{Addresses, BanStatus, Report};
@@ -86,6 +95,7 @@ pub struct Node {
     lookup: Lookup,
     recent_keys: Arc<dedup::Table>,
     api: api::Api,
+    #[cfg(feature = "ledger")]
     ledger: Option<Ledger>,
     is_draining: AtomicBool,
     state: Mutex<State>,
@@ -144,6 +154,7 @@ impl Node {
     }
 
     /// A handle to the node's DHT node, if it has one and has not shut down.
+    #[cfg(feature = "dht")]
     pub fn dht(&self) -> Option<Dht> {
         Some(self.state().faces.as_ref()?.dht.as_ref()?.handle.clone())
     }
@@ -166,10 +177,11 @@ impl Node {
     /// Whether every lane has a neighbour, or needs none, the node is not shutting down, and its
     /// ledger relay, if it has one, has not stalled.
     pub fn is_ready(&self) -> bool {
-        self.shards.are_ready()
-            && !self.is_draining.load(Ordering::Relaxed)
-            && self.is_running()
-            && !self.ledger.as_ref().is_some_and(Ledger::is_stalled)
+        #[cfg(feature = "ledger")]
+        if self.ledger.as_ref().is_some_and(Ledger::is_stalled) {
+            return false;
+        }
+        self.shards.are_ready() && !self.is_draining.load(Ordering::Relaxed) && self.is_running()
     }
 
     /// Asks each shard for its state, and waits for at most `timeout`.
@@ -203,13 +215,16 @@ impl Node {
         // The new keys must suit the addresses that are in use, whatever the new config says.
         let NodeConfig { listen, advertise, .. } = state.config.node.clone();
         NodeConfig { listen, advertise, ..config.node.clone() }.check_addresses()?;
-        let discovery = state.faces.as_ref().and_then(Faces::discovery);
-        let contacts =
-            start::contacts(&config.node, &self.lookup, discovery, &self.shards.wakers())?;
+        let contacts = start::contacts(
+            &config.node,
+            &self.lookup,
+            state.faces.as_ref(),
+            &self.shards.wakers(),
+        )?;
         if let Some(faces) = &state.faces {
             faces.reload(config, &self.shards)?;
+            faces.follow(&contacts.keys.cluster);
         }
-        discovery.inspect(|discovery| discovery.follow(&contacts.keys.cluster));
         state.keys = contacts.keys.clone();
         self.shards.set_contacts(contacts)?;
         let mut changed = state.config.differences(config);

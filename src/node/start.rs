@@ -20,13 +20,20 @@ use crate::shard::{self, Contacts, Gossip, Hook, Lookup, Names, system_lookup};
 pub struct Builder {
     config: Config,
     hook: Option<Hook>,
+    #[cfg(feature = "ledger")]
     pub(super) chain: Option<Box<dyn crate::dlt::Chain>>,
     lookup: Lookup,
 }
 
 impl Builder {
     pub(super) fn new(config: Config) -> Self {
-        Self { config, hook: None, chain: None, lookup: system_lookup() }
+        Self {
+            config,
+            hook: None,
+            #[cfg(feature = "ledger")]
+            chain: None,
+            lookup: system_lookup(),
+        }
     }
 
     /// Sets the hook that sees each message from another node, with its publisher, before it is
@@ -54,7 +61,7 @@ impl Builder {
 
     /// Starts the node. It joins its cluster in the background.
     pub fn start(self) -> Result<Node, Error> {
-        let Self { config, hook, chain, lookup } = self;
+        let Self { config, hook, lookup, .. } = self;
         config.check()?;
         let own = &with_advertised_address(&config, &lookup)?;
         let cpus = config.placement()?.shards;
@@ -86,12 +93,13 @@ impl Builder {
             budget: &budget,
             bystanders: &bystanders,
             lookup: &lookup,
-            chain,
+            #[cfg(feature = "ledger")]
+            chain: self.chain,
         })?;
         let api = Api::install(&mut builder, id, &config, &bystanders);
-        let contacts = contacts(own, &lookup, faces.discovery(), &builder.wakers())?;
+        let contacts = contacts(own, &lookup, Some(&faces), &builder.wakers())?;
         let keys = contacts.keys.clone();
-        faces.discovery().inspect(|discovery| discovery.follow(&keys.cluster));
+        faces.follow(&keys.cluster);
         let recent_keys = Table::growing(own.dedup_keys, own.dedup_window, budget)
             .map(Arc::new)
             .map_err(Error::during("reserve memory for dedup_keys"))?;
@@ -107,6 +115,7 @@ impl Builder {
         })?;
         // A shard answers after its first turn, so a node without seeds is ready from here on.
         shards.report(Duration::MAX)?;
+        #[cfg(feature = "ledger")]
         let ledger = faces.ledger.as_ref().map(|thread| thread.handle.clone());
         let state = State { config, keys, bans: Vec::new(), faces: Some(faces), directory_lock };
         Ok(Node {
@@ -116,6 +125,7 @@ impl Builder {
             shards,
             lookup,
             recent_keys,
+            #[cfg(feature = "ledger")]
             ledger,
             is_draining: AtomicBool::new(false),
             state: Mutex::new(state),
@@ -138,7 +148,7 @@ fn with_advertised_address(config: &Config, lookup: &Lookup) -> Result<NodeConfi
 pub(super) fn contacts(
     config: &NodeConfig,
     lookup: &Lookup,
-    discovery: Option<&super::dht::Discovery>,
+    faces: Option<&Faces>,
     wakers: &[Waker],
 ) -> Result<Contacts, Error> {
     let keys = secrets::read_keys(config)?;
@@ -146,7 +156,8 @@ pub(super) fn contacts(
         if keys.cluster.is_empty() { loopback_only(lookup.clone()) } else { lookup.clone() };
     let names = |peers: &[HostPort]| peers.iter().map(HostPort::to_string).collect::<Vec<_>>();
     let (mut seeds, gateways) = (names(&config.seed), names(&config.gateway));
-    let lookup = discovery.into_iter().fold(lookup, |lookup, dht| dht.extend(&mut seeds, lookup));
+    let lookup =
+        faces.into_iter().fold(lookup, |lookup, faces| faces.add_seeds(&mut seeds, lookup));
     let resolve =
         |names| Names::new(names, &lookup, wakers).map_err(Error::during("start a thread"));
     Ok(Contacts { keys, seeds: resolve(&seeds)?, gateways: resolve(&gateways)? })

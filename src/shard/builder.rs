@@ -115,6 +115,7 @@ impl Builder {
         let Gossip { port, profile, contacts, hook, .. } = gossip;
         let lane_count = profile.config.lanes;
         self.plan_lanes(port.udp, lane_count, gossip.dial_from)?;
+        #[cfg(feature = "xdp")]
         io::prepare(&mut self.setups)?;
         let wakers = self.wakers();
         let (mailboxes, commands): (Vec<_>, Vec<_>) =

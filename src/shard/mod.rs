@@ -6,8 +6,11 @@
 pub(crate) mod batch;
 mod builder;
 mod bus;
+#[cfg(feature = "client")]
 pub(crate) mod client;
+#[cfg(feature = "dht")]
 pub(crate) mod dht;
+#[cfg(feature = "ledger")]
 pub(crate) mod dlt;
 mod events;
 mod greeter;

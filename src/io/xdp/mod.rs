@@ -25,8 +25,6 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use self::attach::Attachment;
 pub(super) use self::attach::attach;
 use self::frame::{Flaw, LINK_HEADER_BYTES, Path};
@@ -38,28 +36,13 @@ pub(crate) use self::raw_port::RawPort;
 use self::routes::{Neighbour, Tables};
 use super::address::canonical;
 use super::control::Control;
-use super::driver::{Core, Engine, Handler};
+use super::driver::{Core, Engine, Handler, XdpDescription};
 use super::udp::{self, Arrival};
 use super::{Backend, BypassStats, Description, Error, Stats, Train, Udp};
 
 /// How soon to try again when the device has not taken every frame, and when it has stopped.
 const BACKLOG_RETRY: Duration = Duration::from_micros(100);
 const STALL_RETRY: Duration = Duration::from_millis(100);
-
-/// How AF_XDP is running.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct XdpDescription {
-    /// The interface's name.
-    pub interface: String,
-    /// How many of its queues have a socket. A shard with no queue sends through the kernel.
-    pub queues: u32,
-    /// Whether the device reads and writes the node's memory itself, rather than the kernel copying.
-    pub zero_copy: bool,
-    /// Whether the program runs in the driver. If not, little is gained.
-    pub native: bool,
-    /// Whether the shards spin on the queues, rather than sleep.
-    pub busy_poll: bool,
-}
 
 pub(super) fn unavailable(reason: impl Into<String>, fix: impl Into<String>) -> Error {
     Error::Unavailable { backend: Backend::Xdp, reason: reason.into(), fix: fix.into() }

@@ -45,9 +45,13 @@ impl Api {
         bystanders: &Bystanders,
     ) -> Self {
         let payload_limit = config.gossip.payload_limit();
+        #[cfg(feature = "client")]
+        let readers = &config.client;
+        #[cfg(not(feature = "client"))]
+        let readers = &client::Config::default();
         let wakers = shards.wakers();
         for (shard, neighbors) in Neighbors::for_shards(&wakers).into_iter().enumerate() {
-            let pacer = Pacer::new(&config.client, bystanders.clone());
+            let pacer = Pacer::new(readers, bystanders.clone());
             shards.install(shard, ApiService::new(id, neighbors, pacer));
         }
         let (publishers, subscriptions) = Default::default();
