@@ -54,6 +54,20 @@ impl Engine {
         datagram: &[u8],
         outbox: &mut Outbox,
     ) {
+        self.handle_or_defer(now, (socket, from), datagram, outbox, None::<fn()>);
+    }
+
+    /// As [`Engine::handle_datagram`]. But a query that needs a signature made or checked, which costs
+    /// as much as dozens of others, is left to `defer` if there is one.
+    #[inline]
+    pub fn handle_or_defer(
+        &mut self,
+        now: Tick,
+        (socket, from): (SocketId, SocketAddr),
+        datagram: &[u8],
+        outbox: &mut Outbox,
+        defer: Option<impl FnOnce()>,
+    ) {
         let stats = &mut self.stats;
         let parsed = Message::parse(datagram);
         let Ok(message) = &parsed else {
@@ -65,6 +79,11 @@ impl Engine {
                 Some(keeper) => keeper.handle_answer(now, from, message, stats),
                 None => self.forward(from, datagram),
             };
+        }
+        if let Some(defer) = defer
+            && (message.body.challenge.is_some() || message.body.signature.is_some())
+        {
+            return defer();
         }
         let sighting = self.server.handle_query(now, (socket, from), message, outbox, stats);
         match (sighting, &mut self.keeper, &self.shared.mailbox) {

@@ -65,6 +65,7 @@ fn every_command_works_through_any_node_shard_and_backend() {
     assert!(
         matches!(failure(&["dht", "get", INFO_HASH, &entries[0]]), (1, message) if message.contains("no node holds"))
     );
+    assert!(first.metric(r#"bruit_dht_queries_total{method="put"}"#) >= 4.0, "signed ones count");
     assert_eq!(first.metric("bruit_dht_contacts"), 2.0, "clients stay out of the table");
 }
 

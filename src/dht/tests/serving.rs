@@ -104,6 +104,28 @@ fn probe() -> Probe {
     Probe::new(&small(host(0)))
 }
 
+#[test]
+fn only_queries_that_involve_a_signature_are_deferred() {
+    let mut probe = probe();
+    let (item, token) = (Item::from_bytes(b"value").unwrap(), &probe.token(host(1)));
+    let signed = item.clone().sign(&ItemKey::from_secret(&[7; 32]), b"", 1).unwrap();
+    for (query, expected) in [
+        (Query::Ping { challenge: None }, false),
+        (Query::Ping { challenge: Some(&[0; 16]) }, true),
+        (Query::Put { item: &item, cas: None, token }, false),
+        (Query::Put { item: &signed, cas: None, token }, true),
+    ] {
+        let (mut buffer, mut is_deferred) = ([0; MAX_DATAGRAM], false);
+        let sender = Sender { id: name(0), long_id: Some(&[0; 32]), read_only: false };
+        let len = query.write(sender, *b"abcd", &mut buffer);
+        let (engine, outbox) = (&mut probe.shards[0], &mut probe.outbox);
+        outbox.clear();
+        let defer = Some(|| is_deferred = true);
+        engine.handle_or_defer(probe.now, (SocketId(0), host(1)), &buffer[..len], outbox, defer);
+        assert_eq!((is_deferred, outbox.is_empty()), (expected, expected));
+    }
+}
+
 fn host6(number: usize) -> SocketAddr {
     address(&format!("[fd00::{:x}]:6881", number + 1))
 }

@@ -16,7 +16,7 @@ use super::{Config, Error, HostPort, secrets};
 use crate::dht::{self, Identity, Saved, Shared};
 use crate::io::{SocketId, Udp, Waker, socket};
 use crate::settings::Invalid;
-use crate::shard::dht::DhtService;
+use crate::shard::dht::{DhtService, Signer};
 use crate::shard::{Lookup, Names};
 pub use handle::{Dht, DhtError};
 pub(super) use seeds::Discovery;
@@ -82,11 +82,17 @@ impl Face {
         let directory = site.config.node.data_dir.as_deref();
         let saved = directory.map(|path| load(path).map_err(unusable(path))).transpose()?;
         let saved = saved.flatten().unwrap_or_else(|| Identity::generate(&mut rand::rng()).into());
-        let shared = Shared::new(&config, saved, sockets.len(), &mut rand::rng());
+        // Each shard, and its signer.
+        let shared = Shared::new(&config, saved, 2 * sockets.len(), &mut rand::rng());
         let start_saver = |path| Saver::start(path, shared.clone()).map_err(unusable(path));
         let saver = directory.map(start_saver).transpose()?;
 
-        let waker = site.shards.wakers().swap_remove(KEEPER);
+        let wakers = site.shards.wakers();
+        let waker = wakers[KEEPER].clone();
+        let signer = |shard: usize| {
+            Signer::start(shared.clone(), wakers[shard].clone(), waker.clone())
+                .map_err(Error::during("start a thread"))
+        };
         let mut claim = |(shard, sockets): (usize, Vec<Udp>)| -> Vec<SocketId> {
             sockets.into_iter().map(|socket| site.shards.claim_udp(shard, socket)).collect()
         };
@@ -94,9 +100,10 @@ impl Face {
         let names = bootstrap_names(&config, site.lookup, waker.clone())?;
         let (keeper, orders) =
             DhtService::keeper(shared.clone(), by_family(&sockets[KEEPER]), names, waker.clone());
-        site.shards.install(KEEPER, keeper);
+        site.shards.install(KEEPER, keeper.with_signer(signer(KEEPER)?));
         for shard in (0..sockets.len()).filter(|shard| *shard != KEEPER) {
-            site.shards.install(shard, DhtService::new(shared.clone(), waker.clone()));
+            let service = DhtService::new(shared.clone(), waker.clone());
+            site.shards.install(shard, service.with_signer(signer(shard)?));
         }
 
         let handle = Dht::new(shared, orders, waker);

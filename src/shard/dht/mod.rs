@@ -1,5 +1,7 @@
 //! Drives a shard's part of the DHT, and runs a DHT node that has no relay around it.
 
+mod signer;
+
 use std::collections::HashMap;
 use std::sync::mpsc::{Receiver, SyncSender, TryRecvError};
 use std::sync::{Arc, mpsc};
@@ -10,6 +12,7 @@ use crate::counters::Counters;
 use crate::dht::{Engine, Outcome, Request, Shared, Ticket};
 use crate::io::{Driver, Event, Outbox, SocketId, Waker};
 use crate::time::Tick;
+pub(crate) use signer::Signer;
 
 const MAX_ORDERS: usize = 4096;
 /// How long the first requests wait for a bootstrap name to resolve.
@@ -37,12 +40,13 @@ pub(crate) struct DhtService {
     engine: Engine,
     desk: Option<Desk>,
     keeper: Waker,
+    signer: Option<Signer>,
 }
 
 impl DhtService {
     /// The service of a shard that only answers. `keeper` wakes the one that also asks.
     pub fn new(shared: Arc<Shared>, keeper: Waker) -> Self {
-        Self { engine: Engine::new(shared, rand::random()), desk: None, keeper }
+        Self { engine: Engine::new(shared, rand::random()), desk: None, keeper, signer: None }
     }
 
     /// The service of the keeper's shard, and where it takes orders.
@@ -56,7 +60,12 @@ impl DhtService {
         let engine = Engine::keeper(shared.clone(), sockets, Tick::ZERO, rand::random());
         let (started, opens) = (HashMap::new(), Tick::ZERO + NAME_PATIENCE);
         let desk = Desk { shared, orders, started, bootstrap, opens, is_abandoned: false };
-        (Self { engine, desk: Some(desk), keeper }, sender)
+        (Self { engine, desk: Some(desk), keeper, signer: None }, sender)
+    }
+
+    /// Leaves signatures to `signer`, for a shard that also forwards messages.
+    pub fn with_signer(self, signer: Signer) -> Self {
+        Self { signer: Some(signer), ..self }
     }
 
     /// Runs the keeper on the calling thread, until nobody is left to give it orders.
@@ -78,13 +87,18 @@ impl DhtService {
     fn receive(&mut self, now: Tick, event: Event<'_>, outbox: &mut Outbox) {
         if let Event::Datagrams { socket, from, segment_size, bytes } = event {
             for datagram in bytes.chunks(segment_size) {
-                self.engine.handle_datagram(now, socket, from, datagram, outbox);
+                let signer = self.signer.as_mut();
+                let defer = signer.map(|signer| || signer.submit(now, socket, from, datagram));
+                self.engine.handle_or_defer(now, (socket, from), datagram, outbox, defer);
             }
         }
     }
 
     fn work(&mut self, now: Tick, outbox: &mut Outbox) -> Tick {
-        let Self { engine, desk, keeper } = self;
+        let Self { engine, desk, keeper, signer } = self;
+        if let Some(signer) = signer {
+            signer.send_replies(outbox);
+        }
         let Some(desk) = desk else {
             if engine.poll_mailed() {
                 keeper.wake();
@@ -139,6 +153,7 @@ impl Service for DhtService {
 
     fn report(&self, _now: Tick, report: &mut ShardReport) {
         self.engine.stats().read_into(&mut report.counts);
+        self.signer.iter().for_each(|signer| signer.read_into(&mut report.counts));
         let Some(desk) = &self.desk else { return };
         let status = desk.shared.status();
         let contacts = status.tables.iter().map(|table| table.contacts).sum();
