@@ -1,6 +1,7 @@
 //! Starts a node: checks its config, binds its ports and launches its shards.
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -53,7 +54,7 @@ impl Builder {
     /// find seeds through service discovery. It may block: each name has a thread of its own.
     pub fn resolver(
         mut self,
-        lookup: impl Fn(&str) -> io::Result<Vec<std::net::SocketAddr>> + Send + Sync + 'static,
+        lookup: impl Fn(&str) -> io::Result<Vec<SocketAddr>> + Send + Sync + 'static,
     ) -> Self {
         self.lookup = Arc::new(lookup);
         self
@@ -142,6 +143,13 @@ fn with_advertised_address(config: &Config, lookup: &Lookup) -> Result<NodeConfi
         own.advertise = Some(address.map_err(Error::during("resolve the advertised name"))?.into());
     }
     Ok(own)
+}
+
+impl Config {
+    /// The address that a node which started now would advertise.
+    pub(crate) fn resolve_advertised(&self) -> Result<SocketAddr, Error> {
+        Ok(with_advertised_address(self, &system_lookup())?.advertised(self.node.listen))
+    }
 }
 
 /// Reads the key files and starts to resolve the seeds and gateways.

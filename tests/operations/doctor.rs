@@ -57,6 +57,16 @@ fn an_interface_is_judged_by_its_offloads_and_queues() {
 }
 
 #[test]
+fn an_advertised_name_must_lead_other_hosts_to_the_node() {
+    let key = KeyFile::generate();
+    let flags =
+        ["doctor", "--advertise=localhost:0", "--join-wait=100ms", "--key-file", key.path()];
+    assert_says(&findings(&mut bruit(&flags)).1, "advertise", "ok", "localhost is 127.0.0.1:7740");
+    let (_, found) = findings(bruit(&flags).arg("--listen=0.0.0.0:7740"));
+    assert_says(&found, "advertise", "fail", "none of its addresses can lead other hosts");
+}
+
+#[test]
 fn a_seed_is_checked_for_its_key_and_settings_without_being_joined() {
     let (key, other_key) = (KeyFile::generate(), KeyFile::generate());
     let seed = Node::start(&["--key-file", key.path(), "--cluster=eu"]);

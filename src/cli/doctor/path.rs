@@ -6,7 +6,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use super::{Check, Finding, Verdict};
 use crate::cli::units;
 use crate::gossip::{BearerPolicy, PathReport, Role};
-use crate::node::{Config, HostPort};
+use crate::node::{Advertise, Config, HostPort};
 
 /// Of one name's addresses, this many are tried.
 const MAX_ADDRESSES: usize = 8;
@@ -14,7 +14,17 @@ const MAX_ADDRESSES: usize = 8;
 pub(super) fn examine(config: &Config) -> Vec<Finding> {
     let seeds = config.node.seed.iter().map(|name| (name, Role::Member));
     let peers = seeds.chain(config.node.gateway.iter().map(|name| (name, Role::Gateway)));
-    at_once(peers, |(name, role)| examine_name(config, name, role)).into_iter().flatten().collect()
+    let paths = at_once(peers, |(name, role)| examine_name(config, name, role));
+    advertised_name(config).into_iter().chain(paths.into_iter().flatten()).collect()
+}
+
+fn advertised_name(config: &Config) -> Option<Finding> {
+    let Some(Advertise::Name(name, _)) = &config.node.advertise else { return None };
+    let check = Check("advertise");
+    Some(match config.resolve_advertised() {
+        Ok(address) => check.ok(format!("{name} is {address}")),
+        Err(error) => check.fail(error, "correct the name, or DNS, or advertise an address"),
+    })
 }
 
 /// A peer that is down takes seconds to give up on, so none waits for another.

@@ -93,7 +93,8 @@ pub(in crate::io) fn attach(
         let obstacle = match ZeroCopyObstacle::of_mtu(link.mtu) {
             Some(obstacle) => obstacle,
             None => {
-                let queues = open(Mode::ZeroCopy).ok()?;
+                let refused = |reason: &Error| tracing::info!(%reason, "AF_XDP is in copy mode");
+                let queues = open(Mode::ZeroCopy).inspect_err(refused).ok()?;
                 let Some(obstacle) = ZeroCopyObstacle::of_echo(&witnesses) else {
                     return Some(queues);
                 };
