@@ -95,7 +95,7 @@ mod client {
     mod pacing;
     mod text;
 
-    pub(crate) use {config::Config, index::*, pacing::*, text::*};
+    pub use {config::Config, index::*, pacing::*, text::*};
 }
 
 pub mod config {
