@@ -154,7 +154,11 @@ pub fn examine_end(world: &mut World, host: usize, end: End) -> Result<(), Strin
             && expects_peers
             && told.max(source.replicated.end) < bequest
             && is_missed(bequest - 1)
-            && world.excuses.mishaps.last() < Some(&source.published_at(bequest - 1))
+            && !world
+                .excuses
+                .mishaps
+                .iter()
+                .any(|at| *at >= source.published_at(bequest - 1) && *at != world.now)
         {
             outcome = Err(format!("node {host} left with source {index} not handed on"));
         }
