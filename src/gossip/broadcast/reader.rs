@@ -47,11 +47,13 @@ pub struct Reader {
     /// Frames before this one, and those published before this time, are not for it.
     start: u64,
     since: Option<Tick>,
+    /// When it reported the end of the stream missing, until it has had a message since.
+    reported_at: Option<Tick>,
 }
 
 impl Reader {
     pub fn new(start: u64, number: Option<u64>, since: Option<Tick>) -> Self {
-        Self { seq: start, number, has_skipped: false, start, since }
+        Self { seq: start, number, has_skipped: false, start, since, reported_at: None }
     }
 
     #[inline]
@@ -84,9 +86,11 @@ impl Reader {
     /// messages that passes.
     #[inline]
     pub fn pass_to(&mut self, end: Mark, intact_from: u64) -> Option<u64> {
-        let number = self
-            .number
-            .filter(|_| self.since.is_none() && !self.has_skipped && self.seq >= intact_from)?;
+        let number = self.number.filter(|_| {
+            self.since.or(self.reported_at).is_none()
+                && !self.has_skipped
+                && self.seq >= intact_from
+        })?;
         (self.seq, self.number) = (end.seq, Some(end.number));
         Some(end.number.saturating_sub(number))
     }
@@ -96,6 +100,7 @@ impl Reader {
     pub fn next<'a>(&mut self, view: View<'a>, scratch: &'a mut Scratch) -> Option<Item<'a>> {
         if self.seq >= view.frontier {
             let end = view.end.filter(|end| self.is_short_of(*end))?;
+            self.reported_at = Some(view.now);
             return Some(self.gap(end.number));
         }
         let Some(held) = view.log.held(self.seq, view.retention) else {
@@ -104,6 +109,17 @@ impl Reader {
             return Some(Item::Nothing(0));
         };
         let header = held.frame.header;
+        if let Some(at) = self.reported_at {
+            // A late copy is not delivered, or the counts would not add up. Anything newer shows that
+            // the report was false.
+            if Some(header.end().number) <= self.number
+                && held.arrival.is_older_than(view.now, view.now - at)
+            {
+                (self.seq, self.has_skipped) = (header.end().seq, false);
+                return Some(Item::Nothing(0));
+            }
+            self.reported_at = None;
+        }
         if let Some(since) = self.since {
             if held.arrival.is_older_than(view.now, view.now - since) {
                 *self = Self::new(header.end().seq, Some(header.end().number), self.since);

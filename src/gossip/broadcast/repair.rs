@@ -1,7 +1,7 @@
 //! One stream's repair frontier: how far every frame has arrived or has been given up.
 //!
 //! Only frames move it. A peer's word that a stream went further is at most reported as a gap, and
-//! whatever then arrives is still delivered. So no signal can silence a stream.
+//! whatever then arrives is still taken. So no signal can silence a stream.
 
 use std::ops::Range;
 use std::time::Duration;

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use super::Broadcast;
 use super::frame::{Frame, Header, Mark, Piece, Preamble, max_piece};
 use super::log::Log;
-use super::peers::{Peer, PeerIndex};
+use super::peers::Peer;
 use super::retention::{Birth, Budget, Retention};
 use super::route::Route;
 use super::selector::Selector;
@@ -59,10 +59,14 @@ impl Node {
     }
 
     fn take(&mut self, frame: &[u8]) {
+        self.take_aged(0, frame);
+    }
+
+    fn take_aged(&mut self, age: u32, frame: &[u8]) {
         self.broadcast.inlet().take(
             &mut self.cx,
             PARENT,
-            &[Preamble::bundle(0).bytes(), frame].concat(),
+            &[Preamble::bundle(age).bytes(), frame].concat(),
         );
         self.deliver();
     }
@@ -153,19 +157,16 @@ fn the_messages_after_a_malformed_record_are_counted_in_a_gap() {
 }
 
 #[test]
-fn frames_that_come_after_they_were_reported_lost_are_still_delivered() {
-    let mut node = Node::awaiting();
-    let (head, summary) = (Mark { seq: 2, number: 2 }, Summary::default());
-    node.signal(&Signal::Missing(Missing {
-        seqs: 0..2,
-        absence: Absence::Expired,
-        head,
-        summary,
-        ..Missing::default()
-    }));
-    node.take(&frame(0, 0, 1, &[], b"\x01\x01\0a\x01\0\x01"));
-    assert_eq!(node.seen, [None, None, Some(1)]);
-    assert_eq!(node.broadcast.streams[0].tree.parent(), Some(PeerIndex(0)));
+fn what_was_reported_lost_is_delivered_only_if_it_was_published_after_the_report() {
+    for (age, expected) in [(0, &[None, None, Some(1)][..]), (2000, &[None, None])] {
+        let mut node = Node::awaiting();
+        let (head, absence) = (Mark { seq: 2, number: 2 }, Absence::Expired);
+        node.cx.now += Duration::from_secs(5);
+        node.signal(&Signal::Missing(Missing { seqs: 0..2, absence, head, ..Missing::default() }));
+        node.cx.now += Duration::from_secs(1);
+        node.take_aged(age, &frame(0, 0, 1, &[], b"\x01\x01\0a\x01\0\x01"));
+        assert_eq!(node.seen, expected);
+    }
 }
 
 proptest! {
