@@ -4,12 +4,12 @@
 mod host_port;
 
 use std::fmt::Display;
-use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
 pub use host_port::HostPort;
+pub(crate) use host_port::parse_address;
 
 /// What a setting can hold, and how people write it.
 pub trait Value: Sized {
@@ -277,7 +277,6 @@ values_from_str! {
     usize: "N", "a whole number";
     f64: "X", "a number";
     String: "TEXT", "text";
-    SocketAddr: "ADDR", "an address such as 127.0.0.1:7740 or [::1]:7740";
 }
 
 /// Declares an enum whose variants are written as words, in any letter case.

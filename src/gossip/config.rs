@@ -115,9 +115,9 @@ settings! {
         stream_memory: Duration = secs(900) => secs(3)..=secs(604_800),
         /// What carries the links that this node dials.
         bearer: BearerPolicy = BearerPolicy::Auto,
-        /// What seals packets. A link uses AEGIS-128X2, which is faster, unless either end asks for
-        /// AES-128-GCM.
-        cipher: Cipher = Cipher::Aegis,
+        /// What seals packets. The default is whichever is faster on this processor. A link uses
+        /// AEGIS-128X2 unless either end asks for AES-128-GCM.
+        cipher: Cipher = Cipher::fastest(),
         /// Whether links that lose packets, and have room, send parity from which the peer rebuilds
         /// them. A link does so if both ends allow it.
         fec: bool = true,

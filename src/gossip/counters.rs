@@ -31,6 +31,8 @@ counters! {
         cookies,
         /// Moves of a link between UDP and TCP.
         bearer_changes,
+        /// Times that a link followed its peer to a new address.
+        migrations,
         /// Times that full-sized packets vanished and a link fell back to small ones.
         black_holes,
     }
@@ -51,6 +53,8 @@ counters! {
         unknown_key,
         /// A handshake with another version, cluster, lane count or filter.
         mismatch,
+        /// A handshake from a node with the id of another that is running.
+        cloned,
         /// A handshake answered by another node than was dialled.
         wrong_identity,
         /// A handshake with a banned peer, or off loopback without a key.

@@ -3,7 +3,10 @@
 use super::broadcast::Broadcast;
 use super::broadcast::frame::{Frame, Header as FrameHeader, Preamble, max_body};
 use super::context::Context;
-use super::link::packet::{HEADER_LEN, Header, KeyChain, Prefix, kind};
+use zerocopy::FromBytes;
+
+use super::link::keychain::KeyChain;
+use super::link::packet::{Header, Prefix, kind};
 use super::link::{Inlet, LinkId, Sender};
 use super::{Cipher, Config, Identity, Message, NodeId, Profile, Role};
 use crate::time::Tick;
@@ -62,12 +65,13 @@ pub fn dedup(streams: u64) -> impl FnMut() -> u64 {
 /// Seals a packet of `size` bytes, and opens it again if `is_opened`. Returns whether that worked.
 pub fn seal(cipher: Cipher, size: usize, is_opened: bool) -> impl FnMut() -> bool {
     let (mut sealing, mut opening) =
-        (KeyChain::new(cipher, [1; 32]), KeyChain::new(cipher, [1; 32]));
+        (KeyChain::new(cipher, &[1; 32]), KeyChain::new(cipher, &[1; 32]));
     let (mut packet, mut number) = (vec![0; size], 0);
     move || {
         number += 1;
         let header = Header::new(Prefix::new(0, kind::SEALED, 1), number);
         sealing.seal(header, &mut packet);
-        !is_opened || opening.open(&header, &mut packet[HEADER_LEN..]).is_some()
+        let (header, body) = Header::mut_from_prefix(&mut packet).expect("a packet holds a header");
+        !is_opened || opening.open(header, body).is_some()
     }
 }

@@ -197,6 +197,19 @@ pub fn dial_pair(listen: IpAddr, config: &Config) -> Result<(Udp, Option<Udp>), 
     Ok((dial(v4.into(), config)?, v6))
 }
 
+/// A TCP socket with which to reach `to`.
+pub(super) fn open_from(from: Option<IpAddr>, to: SocketAddr) -> io::Result<Socket> {
+    let socket = open(to, Type::STREAM)?;
+    if let Some(from) =
+        from.map(|ip| ip.to_canonical()).filter(|ip| ip.is_ipv4() == canonical(to).is_ipv4())
+    {
+        // Otherwise binding takes a port for itself, where connections to different peers could share one.
+        set_option(&socket, libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)?;
+        socket.bind(&SocketAddr::new(from, 0).into())?;
+    }
+    Ok(socket)
+}
+
 fn group(address: SocketAddr, shards: usize, config: &Config) -> io::Result<Vec<Udp>> {
     // Bound without SO_REUSEPORT, the first socket fails rather than join another process's group.
     let first = Udp::bind(address, config, false)?;

@@ -6,7 +6,7 @@ use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
-use socket2::{SockRef, Type};
+use socket2::SockRef;
 
 use super::address::canonical;
 use super::driver::Handler;
@@ -156,7 +156,16 @@ impl Streams {
     /// Starts to connect. [`Event::Connected`] or [`Event::Closed`] follows; the caller keeps the
     /// time limit. Bytes may be written at once.
     pub fn connect(&mut self, to: SocketAddr) -> io::Result<StreamId> {
-        let socket = socket::open(to, Type::STREAM)?;
+        self.connect_from(None, to)
+    }
+
+    /// The same from a given address, if that is of the same family.
+    pub fn connect_from(
+        &mut self,
+        from: Option<std::net::IpAddr>,
+        to: SocketAddr,
+    ) -> io::Result<StreamId> {
+        let socket = socket::open_from(from, to)?;
         match socket.connect(&canonical(to).into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
             _ => self.insert(socket.into(), Phase::Connecting),

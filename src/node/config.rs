@@ -180,12 +180,24 @@ impl NodeConfig {
     }
 
     /// A socket on loopback reaches nothing else, so a node that listens there and may have to dial
-    /// further does so from the wildcard.
+    /// further does so from the wildcard. One that listens there dials from the address that it
+    /// advertises, if that is the host's own, since peers may admit no other.
     pub(super) fn dial_from(&self) -> IpAddr {
         let is_local = |peer: &HostPort| peer.address().is_some_and(is_loopback);
         let dials_out =
             self.key_file.is_some() && !self.seed.iter().chain(&self.gateway).all(is_local);
-        if dials_out && is_loopback(self.listen) { IpAddr::from([0; 4]) } else { self.listen.ip() }
+        let is_own = |address: &SocketAddr| {
+            !is_loopback(*address) && std::net::UdpSocket::bind((address.ip(), 0)).is_ok()
+        };
+        match self.listen.ip() {
+            _ if dials_out && is_loopback(self.listen) => IpAddr::from([0; 4]),
+            ip if ip.is_unspecified() => {
+                self.advertised_address().filter(is_own).map_or(ip, |own| own.ip())
+            }
+            // The interface that a peer's address names picks this one.
+            IpAddr::V6(ip) if ip.is_unicast_link_local() => IpAddr::from([0u8; 16]),
+            ip => ip,
+        }
     }
 }
 

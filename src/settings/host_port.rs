@@ -12,7 +12,29 @@ pub struct HostPort(String);
 impl HostPort {
     /// The address, unless it is a name.
     pub(crate) fn address(&self) -> Option<SocketAddr> {
-        self.0.parse().ok()
+        parse_address(&self.0)
+    }
+}
+
+/// An IP address and a port. A link-local one may name its interface: `[fe80::1%eth0]:7740`.
+pub(crate) fn parse_address(text: &str) -> Option<SocketAddr> {
+    text.parse().ok().or_else(|| {
+        let (ip, (zone, port)) =
+            text.split_once('%').and_then(|(ip, rest)| Some((ip, rest.rsplit_once("]:")?)))?;
+        format!("{ip}%{}]:{port}", nix::net::if_::if_nametoindex(zone).ok()?).parse().ok()
+    })
+}
+
+impl Value for SocketAddr {
+    const HINT: &'static str = "ADDR";
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let expected = "expected an address such as 127.0.0.1:7740 or [::1]:7740";
+        parse_address(text).ok_or_else(|| expected.to_owned())
+    }
+
+    fn show(&self) -> Vec<String> {
+        vec![self.to_string()]
     }
 }
 
@@ -45,7 +67,7 @@ impl Value for HostPort {
         };
         let is_valid = text.rsplit_once(':').is_some_and(|(host, port)| {
             port.parse::<u16>().is_ok_and(|port| port != 0)
-                && (is_name(host) || text.parse::<SocketAddr>().is_ok())
+                && (is_name(host) || parse_address(text).is_some())
         });
         let expected = "expected a host and a port, such as relay.example.com:7740 or [::1]:7740";
         is_valid.then(|| text.into()).ok_or_else(|| expected.to_owned())

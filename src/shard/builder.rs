@@ -140,6 +140,7 @@ impl Builder {
                 screener.transpose().map_err(no_thread)?,
                 shards.ready_lanes.clone(),
                 log.clone(),
+                gossip.dial_from,
             );
             let keys = KeyFilter::new(recent_keys.clone());
             let router = Router {

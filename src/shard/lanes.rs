@@ -58,6 +58,7 @@ pub(super) struct Lanes {
     ready: Arc<AtomicU64>,
     log: EventLog,
     failed_dials: Vec<StreamKey>,
+    dial_from: std::net::IpAddr,
 }
 
 impl Lanes {
@@ -67,6 +68,7 @@ impl Lanes {
         screener: Option<Screener>,
         ready: Arc<AtomicU64>,
         log: EventLog,
+        dial_from: std::net::IpAddr,
     ) -> Self {
         let mut slots = [None; 256];
         for (slot, (index, _)) in (0..).zip(&lanes) {
@@ -93,6 +95,7 @@ impl Lanes {
             ready,
             log,
             failed_dials: Vec::new(),
+            dial_from,
         }
     }
 
@@ -317,7 +320,8 @@ impl Lanes {
     ) -> bool {
         let Driven { lane, streams: ids, .. } = &mut self.driven[usize::from(slot.0)];
         lane.poll_streams(|command| match command {
-            StreamCommand::Connect(key, to) => match streams.connect(to) {
+            StreamCommand::Connect(key, to) => match streams.connect_from(Some(self.dial_from), to)
+            {
                 Ok(stream) => {
                     owners.set(stream, Owner::Lane(slot, key));
                     ids.insert(key, stream);

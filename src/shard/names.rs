@@ -23,7 +23,10 @@ pub(crate) type Lookup = Arc<dyn Fn(&str) -> io::Result<Vec<SocketAddr>> + Send 
 
 /// The system's resolver.
 pub(crate) fn system_lookup() -> Lookup {
-    Arc::new(|name| name.to_socket_addrs().map(Iterator::collect))
+    Arc::new(|name| match crate::settings::parse_address(name) {
+        Some(address) => Ok(vec![address]),
+        None => name.to_socket_addrs().map(Iterator::collect),
+    })
 }
 
 /// A list of names with their latest addresses. Each clone hears of each change once.

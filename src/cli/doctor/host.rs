@@ -10,6 +10,7 @@ use super::{Check, Finding};
 use crate::cli::config::Config;
 use crate::cli::run::buffer_fix;
 use crate::cli::units;
+use crate::gossip::Cipher;
 use crate::io::{self, Backend, Interface, Setup, socket};
 use crate::node::{self, CpuList, Placement};
 use crate::settings::Value;
@@ -44,11 +45,26 @@ pub(super) fn examine(config: &Config) -> Vec<Finding> {
     findings.extend(locked_memory(&node.io, shards, queues));
     findings.extend(descriptors());
     findings.push(cpu_set(&placement, node.gossip.lanes));
+    findings.push(cipher(node.gossip.cipher));
     findings.extend(config.exposed_secrets().map(|path| {
         let path = path.display();
         Check("secrets").warn(format!("every user can read {path}"), format!("chmod o-r {path}"))
     }));
     findings
+}
+
+fn cipher(chosen: Cipher) -> Finding {
+    let check = Check("cipher");
+    match (chosen, Cipher::fastest()) {
+        (Cipher::Aegis, Cipher::Gcm) => check.warn(
+            "aegis runs in software on this processor, many times slower than aes-gcm",
+            "leave cipher unset",
+        ),
+        (Cipher::Gcm, Cipher::Aegis) => {
+            check.ok("aes-gcm, as set; aegis is faster on this processor")
+        }
+        _ => check.ok(format!("{chosen}, the faster on this processor")),
+    }
 }
 
 /// A field of `/proc/self/status`.

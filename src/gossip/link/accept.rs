@@ -1,9 +1,12 @@
 //! Answering handshakes. Nobody without a key gets a byte, and nobody unproven gets more than they sent.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::handshake::{Cookie, Initiation};
+use super::namesake::{Namesake, cloned};
+use super::open::locate;
 use super::packet::{is_same, mac};
 use super::route::Route;
 use super::{Link, LinkId, Links, Path, State};
@@ -15,6 +18,8 @@ use crate::time::Tick;
 const MAX_UNPROVEN: usize = 512;
 /// How long a dialler has to send its first sealed packet.
 const PROOF_TIMEOUT: Duration = Duration::from_secs(5);
+/// Initiations that are remembered, so that one that comes again is known for a replay.
+const MAX_SEEN: usize = 1024;
 const COOKIE_LIFE_NANOS: u64 = 30_000_000_000;
 /// Stands in for the round trip until one has been measured.
 const FIRST_RTT: Duration = Duration::from_millis(10);
@@ -30,13 +35,15 @@ struct Answer {
 pub(super) struct Acceptor {
     cookie_key: [u8; 32],
     answers: Vec<Answer>,
+    /// The initiations that were read last, each with the valid cookie that it showed, or zeros.
+    seen: VecDeque<(blake3::Hash, Cookie)>,
     /// The current second, and the handshakes answered in it.
     load: (u64, u32),
 }
 
 impl Acceptor {
     pub fn new(cookie_key: [u8; 32]) -> Self {
-        Self { cookie_key, answers: Vec::new(), load: (0, 0) }
+        Self { cookie_key, answers: Vec::new(), seen: VecDeque::new(), load: (0, 0) }
     }
 
     pub fn forget(&mut self, link: LinkId) {
@@ -49,24 +56,28 @@ impl Acceptor {
         mac(&self.cookie_key, &text)
     }
 
-    /// The cookie to demand, if the lane is loaded and the dialler has not shown a valid one.
-    fn missing_cookie(
-        &mut self,
-        now: Tick,
-        rate: u32,
-        shown: &Cookie,
-        from: SocketAddr,
-    ) -> Option<Cookie> {
+    /// The cookie to demand now, and whether `shown` is a valid one.
+    fn judge_cookie(&self, now: Tick, shown: &Cookie, from: SocketAddr) -> (Cookie, bool) {
+        let period = now.as_nanos() / COOKIE_LIFE_NANOS;
+        let valid = [period, period.wrapping_sub(1)].map(|period| self.cookie(period, from));
+        (valid[0], valid.iter().any(|cookie| is_same(cookie, shown)))
+    }
+
+    fn is_loaded(&mut self, now: Tick, rate: u32) -> bool {
         let second = now.as_nanos() / 1_000_000_000;
         if self.load.0 != second {
             self.load = (second, 0);
         }
-        if self.load.1 < rate && self.answers.len() < MAX_UNPROVEN / 2 {
-            return None;
-        }
-        let period = now.as_nanos() / COOKIE_LIFE_NANOS;
-        let valid = [period, period.wrapping_sub(1)].map(|period| self.cookie(period, from));
-        (!valid.iter().any(|cookie| is_same(cookie, shown))).then_some(valid[0])
+        self.load.1 >= rate || self.answers.len() >= MAX_UNPROVEN / 2
+    }
+
+    fn has_seen(&self, (initiation, cookie): &(blake3::Hash, Cookie)) -> bool {
+        self.seen.iter().any(|seen| seen.0.as_bytes() == initiation.as_bytes() && seen.1 == *cookie)
+    }
+
+    fn remember(&mut self, initiation: (blake3::Hash, Cookie)) {
+        self.seen.truncate(MAX_SEEN - 1);
+        self.seen.push_front(initiation);
     }
 }
 
@@ -109,17 +120,26 @@ impl Links {
             self.routes.send(route, answer.response.clone());
             return true;
         }
-        if let Route::Udp(..) = route
-            && let Some(cookie) = self.acceptor.missing_cookie(
-                cx.now,
-                cx.config.handshake_rate,
-                initiation.cookie(),
-                address,
-            )
-        {
+        // Only a holder of the key can sign a fresh cookie, so a recording gets no further.
+        let (cookie, is_proven) = self.acceptor.judge_cookie(cx.now, initiation.cookie(), address);
+        let sighting =
+            (fingerprint, if is_proven { *initiation.cookie() } else { Cookie::default() });
+        let demand_cookie = |links: &mut Self, cx: &mut Context| {
             cx.counters.link.cookies += 1;
-            self.routes.send(route, initiation.demand_cookie(&credential, &cookie));
-            return true;
+            links.routes.send(route, initiation.demand_cookie(&credential, &cookie));
+            true
+        };
+        match (is_proven, self.acceptor.has_seen(&sighting)) {
+            (true, true) => {
+                cx.counters.link_drops.replayed += 1;
+                return false;
+            }
+            (false, is_seen)
+                if is_seen || self.acceptor.is_loaded(cx.now, cx.config.handshake_rate) =>
+            {
+                return demand_cookie(self, cx);
+            }
+            _ => {}
         }
         let Some((id, token)) =
             self.vacancy(cx).filter(|_| self.acceptor.answers.len() < MAX_UNPROVEN)
@@ -129,30 +149,52 @@ impl Links {
         };
 
         self.acceptor.load.1 += 1;
-        let mut is_admitted = false;
-        let outcome =
-            initiation.respond(&credential, &self.profile.identity, &self.hello, |peer, hello| {
-                if !self.allows(Some(peer), address) {
-                    return None;
-                }
-                if peer == cx.id && hello.incarnation == self.hello.incarnation {
-                    return Some(0);
-                }
-                if let Some(reason) = self.mismatch(cx, peer, hello, credential.role) {
-                    cx.emit(Event::Refused { address, reason });
-                    return Some(0);
-                }
-                is_admitted = true;
-                Some(token)
-            });
-        let Some((session, response)) = outcome else {
+        let Some(dialler) = initiation
+            .read(&credential, &self.profile.identity)
+            .filter(|dialler| self.allows(Some(dialler.id), address))
+        else {
+            self.acceptor.remember(sighting);
             cx.counters.link_drops.forbidden += 1;
+            return false;
+        };
+        let mut hello = self.hello.clone();
+        let is_itself = dialler.id == cx.id && dialler.hello.incarnation == hello.incarnation;
+        let mut refusal = if is_itself {
+            None
+        } else {
+            self.mismatch(cx, dialler.id, &dialler.hello, credential.role)
+        };
+        if let Some(original) =
+            self.namesake(&dialler, credential.role, address).filter(|_| refusal.is_none())
+        {
+            if !is_proven {
+                self.acceptor.remember(sighting);
+                return demand_cookie(self, cx);
+            }
+            match self.challenge(cx.now, original, dialler.hello.incarnation) {
+                Namesake::Unheard => return false,
+                Namesake::Gone => {}
+                Namesake::Alive(at) => {
+                    cx.counters.link_drops.cloned += 1;
+                    let copy = locate(dialler.hello.address, address);
+                    (hello.namesake, refusal) = (Some(at), Some(cloned(dialler.id, at, copy)));
+                }
+            }
+        }
+        self.acceptor.remember(sighting);
+        let is_admitted = !is_itself && refusal.is_none();
+        if let Some(reason) = refusal {
+            cx.emit(Event::Refused { address, reason });
+        }
+        let Some((session, response)) =
+            initiation.respond(dialler, &credential, &hello, if is_admitted { token } else { 0 })
+        else {
             return false;
         };
         self.routes.send(route, response.clone());
         if is_admitted {
             let channel = self.channel(cx, &session, credential.role, FIRST_RTT);
-            let path = Path::new(route, channel.mac_keys());
+            let path = Path::new(route, &session);
             let link = Link::new(cx.now, session, &credential, address, channel, path);
             self.occupy(id, token, State::Unproven(Box::new(link), cx.now + PROOF_TIMEOUT));
             self.acceptor.answers.push(Answer {

@@ -2,6 +2,7 @@
 
 use aegis::aegis128x2::Aegis128X2;
 use aws_lc_rs::aead::{self as aws_lc, Aad, LessSafeKey, UnboundKey};
+use zeroize::Zeroizing;
 
 use crate::gossip::Cipher;
 
@@ -10,8 +11,29 @@ pub const TAG_LEN: usize = 16;
 
 pub type Nonce = [u8; 12];
 
+impl Cipher {
+    /// The faster of the two on this processor.
+    pub fn fastest() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        return Self::fastest_with(
+            is_x86_feature_detected!("aes"),
+            is_x86_feature_detected!("avx"),
+        );
+        #[cfg(target_arch = "aarch64")]
+        return Self::fastest_with(std::arch::is_aarch64_feature_detected!("aes"), true);
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        Self::fastest_with(false, false)
+    }
+
+    /// libaegis uses AES instructions only in their vector encoding, and else runs in software.
+    fn fastest_with(has_aes: bool, has_vectors: bool) -> Self {
+        if has_aes && has_vectors { Self::Aegis } else { Self::Gcm }
+    }
+}
+
+/// It is wiped when it is dropped.
 pub enum Key {
-    Aegis([u8; KEY_LEN]),
+    Aegis(Zeroizing<[u8; KEY_LEN]>),
     Gcm(LessSafeKey),
 }
 
@@ -25,7 +47,7 @@ fn aegis(key: &[u8; KEY_LEN], nonce: Nonce) -> Aegis128X2<TAG_LEN> {
 impl Key {
     pub fn new(cipher: Cipher, bytes: &[u8; KEY_LEN]) -> Self {
         match cipher {
-            Cipher::Aegis => Self::Aegis(*bytes),
+            Cipher::Aegis => Self::Aegis(Zeroizing::new(*bytes)),
             Cipher::Gcm => Self::Gcm(LessSafeKey::new(
                 UnboundKey::new(&aws_lc::AES_128_GCM, bytes).expect("AES-128 takes 16 bytes"),
             )),
@@ -82,6 +104,13 @@ impl Key {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn aegis_is_chosen_only_where_it_runs_in_hardware() {
+        let chosen = [(true, true), (true, false), (false, true)]
+            .map(|(aes, avx)| Cipher::fastest_with(aes, avx));
+        assert_eq!(chosen, [Cipher::Aegis, Cipher::Gcm, Cipher::Gcm]);
+    }
 
     #[test]
     fn a_key_opens_what_it_sealed_and_nothing_else() {

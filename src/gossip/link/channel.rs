@@ -1,18 +1,19 @@
 //! The sealed packets of one link: what goes into the next, and what comes out of each.
 
+mod receive;
+
 use std::collections::VecDeque;
 use std::time::Duration;
-
-use zerocopy::FromBytes;
 
 use super::LinkId;
 use super::congestion::Congestion;
 use super::control::Control;
 use super::fec::{self, Protector, Restorer};
-use super::frame::{FRAME_HEADER_LEN, MAX_FRAME, Overhang, Writer, frames, protocol, put_frame};
+use super::frame::{FRAME_HEADER_LEN, MAX_FRAME, Overhang, Writer, protocol, put_frame};
 use super::handshake::Session;
 use super::hello::Capabilities;
-use super::packet::{HEADER_LEN, Header, KeyChain, MAX_SIZE, Prefix, TAG_LEN, full_size, kind};
+use super::keychain::{KEY_LIFE, KeyChain};
+use super::packet::{HEADER_LEN, Header, MAX_SIZE, Prefix, TAG_LEN, full_size, kind};
 use super::received::{Ack, MAX_ACK_DELAY, Received};
 use super::recovery::{Found, Recovery, Sent};
 use super::route::Sink;
@@ -80,6 +81,7 @@ pub struct Channel {
     pub to_peer: Prefix,
     sealing: KeyChain,
     opening: KeyChain,
+    renew_at: Tick,
     next_number: u64,
     received: Received,
     splicer: Splicer,
@@ -111,6 +113,7 @@ pub struct Channel {
 
 impl Channel {
     pub fn new(
+        now: Tick,
         lane: u8,
         session: &Session,
         rtt: Duration,
@@ -121,8 +124,9 @@ impl Channel {
         let has_fec = session.terms.capabilities.has(Capabilities::FEC);
         Self {
             to_peer: Prefix::new(lane, kind::SEALED, session.token),
-            sealing: KeyChain::new(session.terms.cipher(), session.sending),
-            opening: KeyChain::new(session.terms.cipher(), session.receiving),
+            sealing: KeyChain::new(session.terms.cipher(), &session.sending),
+            opening: KeyChain::new(session.terms.cipher(), &session.receiving),
+            renew_at: now + KEY_LIFE,
             next_number: 0,
             received: Received::new(),
             splicer: Splicer::default(),
@@ -152,9 +156,9 @@ impl Channel {
         self.recovery = Recovery::new(rtt.min(self.recovery.rtt.smoothed()));
     }
 
-    /// The keys for path probes: sending, then receiving.
-    pub fn mac_keys(&self) -> [[u8; 32]; 2] {
-        [self.sealing.mac_key(), self.opening.mac_key()]
+    /// When the newest packet arrived.
+    pub fn heard_at(&self) -> Tick {
+        self.received.newest_at()
     }
 
     /// Queues a frame that may be lost. With a packet's worth waiting, it is.
@@ -172,104 +176,6 @@ impl Channel {
     /// Whether all control messages have arrived, both ways.
     pub fn is_settled(&self) -> bool {
         self.control.is_idle() && self.received.ack_due() == Tick::NEVER
-    }
-
-    /// Opens a packet. Gossip frames go to `inlet` in place, and the other frames for the
-    /// layers above are appended to `inbox`. Returns whether it is the newest, if it is authentic.
-    #[inline]
-    pub fn receive(
-        &mut self,
-        cx: &mut Context,
-        packet: &mut [u8],
-        inbox: &mut Vec<u8>,
-        sender: Sender,
-        inlet: &mut impl Inlet,
-    ) -> Option<bool> {
-        let len = packet.len() as u64;
-        let drops = &mut cx.counters.link_drops;
-        let Ok((header, body)) = Header::mut_from_prefix(packet) else {
-            drops.malformed += 1;
-            return None;
-        };
-        let number = header.number();
-        if !self.received.is_fresh(number) || self.splicer.is_too_late(number) {
-            drops.replayed += 1;
-            return None;
-        }
-        let Some(plain) = self.opening.open(header, body) else {
-            drops.forged += 1;
-            return None;
-        };
-        let is_in_turn = self.received.insert(cx.now, number);
-        cx.counters.link.received_packets += 1;
-        cx.counters.link.received_bytes += len;
-        self.traffic.received_bytes += len;
-
-        let kind = header.prefix.kind;
-        if let (kind::PROTECTED | kind::PROTECTED_URGENT, Some(restorer)) =
-            (kind, &mut self.restorer)
-        {
-            restorer.keep(number, plain);
-        }
-        if self.take_frames(cx, (number, plain), inbox, sender, inlet) {
-            let is_urgent =
-                matches!(kind, kind::SEALED_URGENT | kind::PROTECTED_URGENT) || !is_in_turn;
-            self.received.owe_ack(if is_urgent { cx.now } else { cx.now + MAX_ACK_DELAY });
-        }
-        while let Some((number, plain)) = self.rebuilt.pop_front() {
-            if self.received.is_fresh(number) && !self.splicer.is_too_late(number) {
-                cx.counters.link.rebuilt_packets += 1;
-                self.take_frames(cx, (number, &plain), inbox, sender, inlet);
-            }
-        }
-        Some(self.received.is_newest(number))
-    }
-
-    /// Returns whether the packet must be acknowledged.
-    #[inline]
-    fn take_frames(
-        &mut self,
-        cx: &mut Context,
-        (number, plain): (u64, &[u8]),
-        inbox: &mut Vec<u8>,
-        sender: Sender,
-        inlet: &mut impl Inlet,
-    ) -> bool {
-        // One that was rebuilt has not been received, and its other frames are stale or may come twice.
-        let is_rebuilt = self.received.is_fresh(number);
-        inlet.preview(plain);
-        let mut wants_ack = false;
-        for frame in frames(plain) {
-            wants_ack |= !matches!(
-                frame.protocol,
-                protocol::ACK | protocol::MEMBERSHIP | protocol::PROBE_SEEN
-            );
-            let (mut gossip, mut outcome) = (None, Some(()));
-            match (frame.protocol, frame.is_cut) {
-                (protocol::GOSSIP, false) => gossip = Some(frame.body),
-                (protocol::GOSSIP, true) => gossip = self.splicer.join(number, true, frame.body),
-                (protocol::CONTINUATION, false) => {
-                    gossip = self.splicer.join(number.wrapping_sub(1), false, frame.body)
-                }
-                (_, true) => outcome = None,
-                (protocol::CONTROL, _) => outcome = self.control.receive(frame.body, inbox),
-                _ if is_rebuilt => {}
-                (protocol::ACK, _) => outcome = self.handle_ack(cx, frame.body),
-                (protocol::REPAIR, _) => {
-                    let rebuilt =
-                        self.restorer.as_mut().and_then(|each| each.repair(number, frame.body));
-                    outcome = rebuilt.map(|packets| self.rebuilt.extend(packets));
-                }
-                (protocol::PING, _) => {}
-                (protocol::BLACK_HOLE, _) => self.is_black_holed = true,
-                (other, _) => put_frame(inbox, other, frame.body),
-            }
-            if let Some(frame) = gossip {
-                inlet.take(cx, sender, frame);
-            }
-            cx.counters.link_drops.malformed += u64::from(outcome.is_none());
-        }
-        wants_ack
     }
 
     fn handle_ack(&mut self, cx: &mut Context, body: &[u8]) -> Option<()> {
@@ -328,8 +234,21 @@ impl Channel {
     pub fn handle_timeout(&mut self, cx: &mut Context) {
         self.settle(cx);
         self.needs_ping |= self.recovery.take_probe(cx.now);
+        if self.renew_at <= cx.now {
+            self.renew_keys(cx.now);
+        }
         if let Some(protector) = self.protector.as_mut().filter(|each| each.deadline() <= cx.now) {
             protector.close(self.congestion.repairable_loss());
+        }
+    }
+
+    #[cold]
+    fn renew_keys(&mut self, now: Tick) {
+        if self.sealing.renew(self.recovery.acked_end()) {
+            self.opening.forget_previous();
+            self.renew_at = now + KEY_LIFE;
+        } else {
+            self.needs_ping |= self.recovery.in_flight == 0;
         }
     }
 

@@ -5,6 +5,7 @@ use snow::Error;
 use snow::params::{CipherChoice, DHChoice, HashChoice};
 use snow::resolvers::{CryptoResolver, DefaultResolver};
 use snow::types::{Cipher, Dh, Hash, Random};
+use zeroize::Zeroizing;
 
 const KEY_LEN: usize = 32;
 
@@ -31,7 +32,7 @@ impl CryptoResolver for Resolver {
 #[derive(Default)]
 struct KeyPair {
     key: Option<PrivateKey>,
-    secret: [u8; KEY_LEN],
+    secret: Zeroizing<[u8; KEY_LEN]>,
     public: [u8; KEY_LEN],
 }
 
@@ -57,9 +58,9 @@ impl Dh for KeyPair {
     }
 
     fn generate(&mut self, rng: &mut dyn Random) -> Result<(), Error> {
-        let mut secret = [0; KEY_LEN];
-        rng.try_fill_bytes(&mut secret)?;
-        self.set(&secret);
+        let mut secret = Zeroizing::new([0; KEY_LEN]);
+        rng.try_fill_bytes(&mut *secret)?;
+        self.set(&*secret);
         Ok(())
     }
 
@@ -68,7 +69,7 @@ impl Dh for KeyPair {
     }
 
     fn privkey(&self) -> &[u8] {
-        &self.secret
+        &*self.secret
     }
 
     fn dh(&self, public: &[u8], out: &mut [u8]) -> Result<(), Error> {

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::handshake::Initiator;
+use super::namesake::PATIENCE;
 use super::packet::{Prefix, kind};
 use super::route::Route;
 use super::{Link, LinkEvent, LinkId, Links, Path, State};
@@ -57,6 +58,16 @@ pub(super) struct Dial {
     attempts: u8,
     sent_at: Tick,
     pub next_at: Tick,
+}
+
+impl Dial {
+    /// A host with several addresses may answer from another than was dialled.
+    fn route_back(&self, from: Route) -> Option<Route> {
+        match from {
+            Route::Udp(..) => self.udp,
+            Route::Tcp(key) => (self.tcp == Some(key)).then_some(from),
+        }
+    }
 }
 
 impl Links {
@@ -136,11 +147,19 @@ impl Links {
         self.events.push_back(LinkEvent::Failed(id, failure));
     }
 
-    pub(super) fn handle_cookie(&mut self, now: Tick, id: LinkId, packet: &[u8]) -> Option<()> {
+    pub(super) fn handle_cookie(
+        &mut self,
+        now: Tick,
+        id: LinkId,
+        from: Route,
+        packet: &[u8],
+    ) -> Option<()> {
         let State::Dialling(dial) = &mut self.slots[id.index()].state else { return None };
-        let udp = dial.udp.filter(|_| dial.initiator.take_cookie(packet))?;
+        let route = dial.route_back(from).filter(|_| dial.initiator.take_cookie(packet))?;
+        // The peer may next stay silent while it asks whether this node's last life is over.
+        dial.next_at = dial.next_at.min(now + 2 * (now - dial.sent_at) + PATIENCE * 3 / 2);
         dial.sent_at = now;
-        self.routes.send(udp, dial.initiator.packet());
+        self.routes.send(route, dial.initiator.packet());
         Some(())
     }
 
@@ -152,11 +171,7 @@ impl Links {
         packet: &[u8],
     ) -> Option<()> {
         let State::Dialling(dial) = &mut self.slots[id.index()].state else { return None };
-        // A host with several addresses may answer from another than was dialled.
-        let route = match from {
-            Route::Udp(..) => dial.udp?,
-            Route::Tcp(key) => (dial.tcp == Some(key)).then_some(from)?,
-        };
+        let route = dial.route_back(from)?;
         let session = dial.initiator.finish(&self.hello, packet)?;
         let (address, udp, rtt) = (dial.address, dial.udp, cx.now - dial.sent_at);
         let (credential, expected) = (dial.initiator.credential.clone(), dial.expected);
@@ -165,7 +180,7 @@ impl Links {
         }
 
         let mut channel = self.channel(cx, &session, credential.role, rtt);
-        let mut path = Path::new(route, channel.mac_keys()).dialled(address, udp, cx.config.bearer);
+        let mut path = Path::new(route, &session).dialled(address, udp, cx.config.bearer);
         let failure =
             if session.peer == cx.id && session.hello.incarnation == self.hello.incarnation {
                 Some(Failure::Itself)

@@ -6,6 +6,7 @@
 use snow::HandshakeState;
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+use zeroize::Zeroizing;
 
 use super::curve::Resolver;
 use super::hello::{Hello, Terms};
@@ -58,14 +59,15 @@ pub struct Session {
     /// Names the link at the peer. Zero when the peer refused it.
     pub token: u32,
     pub terms: Terms,
-    pub sending: [u8; 32],
-    pub receiving: [u8; 32],
+    pub sending: Zeroizing<[u8; 32]>,
+    pub receiving: Zeroizing<[u8; 32]>,
 }
 
 impl Session {
     fn new(noise: &mut HandshakeState, ours: &Hello, hello: Hello, token: u32) -> Option<Self> {
         let peer = NodeId::of_public_key(noise.get_remote_static()?);
         let (first, second) = noise.dangerously_get_raw_split();
+        let (first, second) = (Zeroizing::new(first), Zeroizing::new(second));
         let (sending, receiving) =
             if noise.is_initiator() { (first, second) } else { (second, first) };
         let terms = ours.agree(&hello);
@@ -188,18 +190,22 @@ impl<'a> Initiation<'a> {
         sign(&credential.mac, packet, 0)
     }
 
-    /// Answers with this node's hello. `admit` is shown the dialler and returns the link's token,
-    /// or zero to refuse it, or `None` to stay silent.
+    /// Decrypts the initiation, to learn who sent it.
+    pub fn read(&self, credential: &Credential, identity: &Identity) -> Option<Dialler> {
+        let mut noise = credential.noise(identity, self.header.prefix, false)?;
+        let hello = Hello::read(&mut Reader(&read(&mut noise, self.message)?))?;
+        Some(Dialler { id: NodeId::of_public_key(noise.get_remote_static()?), hello, noise })
+    }
+
+    /// Answers with this node's hello, and the link's token, or zero to refuse it.
     pub fn respond(
         &self,
+        dialler: Dialler,
         credential: &Credential,
-        identity: &Identity,
         hello: &Hello,
-        admit: impl FnOnce(NodeId, &Hello) -> Option<u32>,
+        token: u32,
     ) -> Option<(Session, Vec<u8>)> {
-        let mut noise = credential.noise(identity, self.header.prefix, false)?;
-        let theirs = Hello::read(&mut Reader(&read(&mut noise, self.message)?))?;
-        let token = admit(NodeId::of_public_key(noise.get_remote_static()?), &theirs)?;
+        let Dialler { hello: theirs, mut noise, .. } = dialler;
         let mut payload = token.to_le_bytes().to_vec();
         hello.write(&mut payload);
         let mut packet = self.reply(kind::RESPONSE);
@@ -207,4 +213,11 @@ impl<'a> Initiation<'a> {
         let session = Session::new(&mut noise, hello, theirs, self.header.prefix.token.get())?;
         Some((session, sign(&credential.mac, packet, 0)))
     }
+}
+
+/// The sender of an initiation that has been read and not yet answered.
+pub struct Dialler {
+    pub id: NodeId,
+    pub hello: Hello,
+    noise: HandshakeState,
 }

@@ -16,6 +16,7 @@ const USUAL_BUFFER: usize = 104 << 10;
 /// The kinds of extension.
 mod extension {
     pub const BUFFER: u64 = 1;
+    pub const NAMESAKE: u64 = 2;
 }
 
 /// Optional parts of the protocol, a bit each. A link uses those that both hellos name, so bits
@@ -66,6 +67,8 @@ pub struct Hello {
     pub capabilities: Capabilities,
     /// The bytes that the sender's socket holds, and so the largest burst that it can take.
     pub buffer: usize,
+    /// In a refusal: where a node with the dialler's id is running.
+    pub namesake: Option<SocketAddr>,
 }
 
 impl Hello {
@@ -78,10 +81,10 @@ impl Hello {
         out.put_bytes(self.client_address.as_deref().unwrap_or_default().as_bytes());
         out.put_bytes(&self.filter.patterns().join(&b' '));
         out.put_varint(self.capabilities.0);
-        let mut buffer = Vec::new();
-        buffer.put_varint(self.buffer as u64);
-        out.put_varint(extension::BUFFER);
-        out.put_bytes(&buffer);
+        put_extension(out, extension::BUFFER, |body| body.put_varint(self.buffer as u64));
+        if let Some(address) = self.namesake {
+            put_extension(out, extension::NAMESAKE, |body| body.put_address(address));
+        }
     }
 
     /// No version changes these fields, so that any two releases can name their difference.
@@ -102,11 +105,14 @@ impl Hello {
             },
             capabilities: Capabilities(reader.varint()?),
             buffer: USUAL_BUFFER,
+            namesake: None,
         };
         while !reader.is_empty() {
             let (kind, mut body) = (reader.varint()?, Reader(reader.bytes()?));
-            if kind == extension::BUFFER {
-                hello.buffer = body.varint()? as usize;
+            match kind {
+                extension::BUFFER => hello.buffer = body.varint()? as usize,
+                extension::NAMESAKE => hello.namesake = Some(body.address()?),
+                _ => {}
             }
         }
         Some(hello)
@@ -149,6 +155,13 @@ impl Hello {
     }
 }
 
+fn put_extension(out: &mut Vec<u8>, kind: u64, write: impl FnOnce(&mut Vec<u8>)) {
+    let mut body = Vec::new();
+    write(&mut body);
+    out.put_varint(kind);
+    out.put_bytes(&body);
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -160,6 +173,7 @@ mod tests {
             incarnation: 1,
             window: 1 << 20,
             buffer: 1 << 16,
+            namesake: "10.0.0.1:7740".parse().ok(),
             address: "[::1]:7740".parse().unwrap(),
             cluster: "default".to_owned(),
             client_address: Some("relay.example:4222".to_owned()),

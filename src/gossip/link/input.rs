@@ -29,7 +29,7 @@ impl Links {
             return None;
         };
         let id = self.by_token(prefix.token.get());
-        match (prefix.kind, id) {
+        match (prefix.kind & kind::MASK, id) {
             (
                 kind::SEALED | kind::SEALED_URGENT | kind::PROTECTED | kind::PROTECTED_URGENT,
                 Some(id),
@@ -42,13 +42,11 @@ impl Links {
                     self.hang_up(key);
                 }
             }
-            (kind::RESPONSE..=kind::PATH_ECHO, Some(id)) => {
+            (kind::RESPONSE..=kind::ANSWER, Some(id)) => {
                 let is_taken = self.handle_unsealed(cx, id, prefix.kind, from, packet).is_some();
                 cx.counters.link_drops.replayed += u64::from(!is_taken);
             }
-            (kind::RESPONSE..=kind::PROTECTED_URGENT, None) => {
-                cx.counters.link_drops.unknown_link += 1
-            }
+            (kind::RESPONSE..=kind::ANSWER, None) => cx.counters.link_drops.unknown_link += 1,
             _ => cx.counters.link_drops.malformed += 1,
         }
         None
@@ -74,9 +72,21 @@ impl Links {
         let is_newest = link.channel.receive(cx, packet, inbox, sender, inlet)?;
         if is_newest {
             link.path.follow(from, id, &mut self.routes);
+            if link.path.is_new(from) {
+                self.challenge_route(cx, id, from);
+            }
         }
         self.wake(id);
         (is_open || self.prove(cx, id)).then_some(id)
+    }
+
+    #[cold]
+    fn challenge_route(&mut self, cx: &mut Context, id: LinkId, from: Route) {
+        if self.routes.address(from).is_some_and(|address| self.allows(None, address))
+            && let State::Open(link) = &mut self.slots[id.index()].state
+        {
+            link.path.challenge(cx, from, link.channel.to_peer, &mut self.routes);
+        }
     }
 
     /// Opens a link whose dialler has just sent a sealed packet. Returns false for a closing one.
@@ -109,13 +119,22 @@ impl Links {
         self.wake(id);
         match (kind, &mut self.slots[id.index()].state) {
             (kind::RESPONSE, _) => self.handle_response(cx, id, from, packet),
-            (kind::COOKIE, _) => self.handle_cookie(cx.now, id, packet),
+            (kind::COOKIE, _) => self.handle_cookie(cx.now, id, from, packet),
             (kind::PATH_PROBE, State::Open(link)) => {
                 link.path.handle_probe(from, packet, link.channel.to_peer, &mut self.routes)?;
                 link.channel.note(protocol::PROBE_SEEN, &[]);
                 Some(())
             }
             (kind::PATH_ECHO, State::Open(link)) => link.path.handle_echo(packet, &mut self.routes),
+            (kind::CHALLENGE, State::Open(link)) => {
+                link.path.handle_challenge(packet, link.channel.to_peer, &mut self.routes)
+            }
+            (kind::ANSWER, State::Open(link)) => {
+                link.seen_at = self.routes.address(link.path.handle_answer(packet)?)?;
+                link.channel.ping();
+                cx.counters.link.migrations += 1;
+                Some(())
+            }
             _ => None,
         }
     }

@@ -16,6 +16,8 @@ pub(crate) mod frame;
 mod handshake;
 mod hello;
 mod input;
+pub(crate) mod keychain;
+mod namesake;
 mod open;
 pub(crate) mod packet;
 mod path;
@@ -44,7 +46,7 @@ pub(crate) use self::dial::Failure;
 use self::handshake::{Credential, Session};
 pub(crate) use self::hello::VERSIONS;
 use self::hello::{Capabilities, Hello};
-pub(crate) use self::open::Link;
+pub(crate) use self::open::{Link, in_scope_of};
 use self::path::Path;
 pub(crate) use self::route::Route;
 use self::route::Routes;
@@ -139,6 +141,7 @@ impl Links {
             window: config.link_window.0,
             // The kernel charges a datagram about twice its size.
             buffer: (profile.receive_buffer / 2).min(MAX_BUFFER),
+            namesake: None,
             address: profile.address,
             cluster: config.cluster.clone(),
             client_address: profile.client_address.clone().filter(is_fit),
@@ -458,6 +461,7 @@ impl Links {
         let bottleneck = self.profile.bottleneck(session.peer, role);
         let congestion = Congestion::new(bottleneck, session.hello.window, session.hello.buffer);
         Channel::new(
+            cx.now,
             self.lane,
             session,
             rtt,
@@ -475,11 +479,10 @@ impl Links {
         hello: &Hello,
         role: Role,
     ) -> Option<String> {
-        let twin = || {
-            (peer == cx.id)
-                .then(|| "it has this node's own id: do not share a data directory".to_owned())
-        };
-        let reason = self.hello.mismatch(hello, role).or_else(twin)?;
+        let own =
+            || (peer == cx.id).then(|| namesake::cloned(peer, self.hello.address, hello.address));
+        let other = || Some(namesake::cloned(cx.id, hello.namesake?, self.hello.address));
+        let reason = self.hello.mismatch(hello, role).or_else(own).or_else(other)?;
         cx.counters.link_drops.mismatch += 1;
         Some(reason)
     }

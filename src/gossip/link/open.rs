@@ -15,6 +15,23 @@ use crate::time::Tick;
 /// How long acknowledgements may stay away, beside six round trips, before UDP counts as blocked.
 const STALL_TIME: Duration = Duration::from_millis(600);
 
+/// Where a node is that advertises one address and was seen at another.
+pub fn locate(advertised: SocketAddr, mut seen_at: SocketAddr) -> SocketAddr {
+    seen_at.set_port(advertised.port());
+    if advertised.ip().is_unspecified() { seen_at } else { in_scope_of(advertised, seen_at) }
+}
+
+/// A link-local address means nothing without an interface, and those do not travel. It is taken to
+/// be on the same one as the peer that told of it.
+pub fn in_scope_of(mut address: SocketAddr, teller: SocketAddr) -> SocketAddr {
+    if let (SocketAddr::V6(address), SocketAddr::V6(teller)) = (&mut address, teller)
+        && address.ip().is_unicast_link_local()
+    {
+        address.set_scope_id(teller.scope_id());
+    }
+    address
+}
+
 pub struct Link {
     pub channel: Channel,
     pub(super) path: Path,
@@ -25,6 +42,8 @@ pub struct Link {
     pub terms: Terms,
     pub key: KeyId,
     pub opened_at: Tick,
+    /// The incarnation that last claimed the peer's id, and when it first did.
+    pub(super) challenged: Option<(u64, Tick)>,
     /// The window that this node offers while nothing holds it up.
     pub full_window: usize,
     /// The bearer that the layers above last heard of.
@@ -46,9 +65,8 @@ impl Link {
     ) -> Self {
         let hello = session.hello;
         let address = match hello.address {
-            advertised if !advertised.ip().is_unspecified() => advertised,
-            _ if path.is_dialler() => seen_at,
-            advertised => SocketAddr::new(seen_at.ip(), advertised.port()),
+            advertised if advertised.ip().is_unspecified() && path.is_dialler() => seen_at,
+            advertised => locate(advertised, seen_at),
         };
         let peer = Peer {
             id: session.peer,
@@ -68,6 +86,7 @@ impl Link {
             terms: session.terms,
             key: credential.key,
             opened_at: now,
+            challenged: None,
             sampled: (now, Traffic::default()),
             rates: (0, 0),
         }

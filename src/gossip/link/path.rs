@@ -2,15 +2,21 @@
 //!
 //! While a link is on TCP, the dialler sends full-sized probes over UDP. Each echo carries a proof
 //! of the address that the probe came from; returning it lets a dialler move to a new address.
+//! On UDP, a peer whose packets come from a new address is followed once it has answered a
+//! challenge that was sent there.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use rand::RngExt;
 use zerocopy::IntoBytes;
 
 use super::LinkId;
+use super::handshake::Session;
+use super::keychain::mac_key;
 use super::packet::{BASE_SIZE, Prefix, is_same, is_signed, kind, mac, sign};
 use super::route::{Route, Routes};
+use crate::gossip::context::Context;
 use crate::gossip::wire::{Put, Reader};
 use crate::gossip::{Bearer, BearerPolicy, StreamKey};
 use crate::time::Tick;
@@ -18,6 +24,7 @@ use crate::time::Tick;
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
 /// Echoes in a row that bring a link back to UDP. One lucky datagram must not make it flap.
 const ECHOES: u8 = 4;
+const CHALLENGE_INTERVAL: Duration = Duration::from_millis(50);
 const REDIAL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Path {
@@ -34,13 +41,16 @@ pub struct Path {
     echoed: u64,
     echoes: u8,
     proof: [u8; 16],
+    /// The route that is being challenged, with what, and when that may be sent again.
+    candidate: Option<(Route, [u8; 8])>,
+    challenge_at: Tick,
     sending_key: [u8; 32],
     receiving_key: [u8; 32],
 }
 
 impl Path {
     /// A path that starts on the route of its handshake.
-    pub fn new(route: Route, [sending_key, receiving_key]: [[u8; 32]; 2]) -> Self {
+    pub fn new(route: Route, session: &Session) -> Self {
         let (udp, tcp) = match route {
             Route::Udp(..) => (Some(route), None),
             Route::Tcp(key) => (None, Some(key)),
@@ -55,8 +65,10 @@ impl Path {
             echoed: 0,
             echoes: 0,
             proof: [0; 16],
-            sending_key,
-            receiving_key,
+            candidate: None,
+            challenge_at: Tick::ZERO,
+            sending_key: mac_key(&session.sending),
+            receiving_key: mac_key(&session.receiving),
         }
     }
 
@@ -165,6 +177,61 @@ impl Path {
             self.hang_up(routes);
         }
         Some(())
+    }
+
+    /// Whether an authentic packet by this route suggests that the peer has moved.
+    #[inline]
+    pub fn is_new(&self, from: Route) -> bool {
+        matches!(from, Route::Udp(..)) && self.udp != Some(from)
+    }
+
+    /// The challenge is shorter than any sealed packet, so a forged source gains nothing by it.
+    pub fn challenge(
+        &mut self,
+        cx: &mut Context,
+        from: Route,
+        to_peer: Prefix,
+        routes: &mut Routes,
+    ) {
+        if cx.now < self.challenge_at {
+            return;
+        }
+        let known = self.candidate.filter(|(route, _)| *route == from);
+        let (_, nonce) = *self.candidate.insert(known.unwrap_or_else(|| (from, cx.rng.random())));
+        routes.send(from, self.signed(Prefix { kind: kind::CHALLENGE, ..to_peer }, nonce));
+        self.challenge_at = cx.now + CHALLENGE_INTERVAL;
+    }
+
+    fn signed(&self, prefix: Prefix, nonce: [u8; 8]) -> Vec<u8> {
+        sign(&self.sending_key, [prefix.as_bytes(), &nonce].concat(), 0)
+    }
+
+    fn nonce(&self, packet: &[u8]) -> Option<[u8; 8]> {
+        Reader(
+            packet.get(size_of::<Prefix>()..).filter(|_| is_signed(&self.receiving_key, packet))?,
+        )
+        .array()
+    }
+
+    /// Answers by the route that is proven, wherever the challenge came from.
+    pub fn handle_challenge(
+        &self,
+        packet: &[u8],
+        to_peer: Prefix,
+        routes: &mut Routes,
+    ) -> Option<()> {
+        routes.send(
+            self.udp?,
+            self.signed(Prefix { kind: kind::ANSWER, ..to_peer }, self.nonce(packet)?),
+        );
+        Some(())
+    }
+
+    /// Returns the route to which the link has moved.
+    pub fn handle_answer(&mut self, packet: &[u8]) -> Option<Route> {
+        let answer = self.nonce(packet)?;
+        self.udp = Some(self.candidate.take_if(|(_, nonce)| *nonce == answer)?.0);
+        self.udp
     }
 
     pub fn has_echo(&self) -> bool {

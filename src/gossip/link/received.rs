@@ -53,6 +53,10 @@ impl Received {
         number >= self.end || (self.end - number <= WINDOW && !self.has(number))
     }
 
+    pub fn newest_at(&self) -> Tick {
+        self.newest_at
+    }
+
     #[inline]
     pub fn is_newest(&self, number: u64) -> bool {
         number + 1 == self.end

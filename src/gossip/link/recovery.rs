@@ -85,6 +85,11 @@ impl Recovery {
         }
     }
 
+    /// One more than the newest packet that has been acknowledged.
+    pub fn acked_end(&self) -> u64 {
+        self.acked_end
+    }
+
     pub fn is_full(&self) -> bool {
         self.packets.len() >= MAX_PACKETS
     }

@@ -24,7 +24,7 @@ use self::passive::{Joiners, Passive, full_life};
 use self::search::Search;
 use super::context::Context;
 use super::link::frame::protocol;
-use super::link::{LinkEvent, LinkId, Links};
+use super::link::{LinkEvent, LinkId, Links, in_scope_of};
 use super::{DownReason, Event, NodeId, Peer, Role};
 use crate::health;
 use crate::time::Tick;
@@ -198,7 +198,9 @@ impl Membership {
         let (id, address, role) = sender;
         // A node that listens on a wildcard does not know its own address; its first hop does.
         let locate = |contact: Contact| {
-            if contact.id == id { Contact { address, ..contact } } else { contact }
+            let address =
+                if contact.id == id { address } else { in_scope_of(contact.address, address) };
+            Contact { address, ..contact }
         };
         let located = |contacts: Vec<Contact>| contacts.into_iter().map(locate).collect::<Vec<_>>();
         let message = match Message::read(body) {
@@ -208,13 +210,15 @@ impl Membership {
         };
         match (message, role) {
             (Message::Neighbor(priority), _) => self.handle_neighbor(net, link, priority),
-            (Message::Accept { displaced }, _) => self.handle_accept(net, link, displaced),
+            (Message::Accept { displaced }, _) => {
+                self.handle_accept(net, link, displaced.map(locate))
+            }
             (Message::Disconnect { reason, referral }, _) => {
                 self.handle_disconnect(
                     net,
                     link,
                     reason,
-                    referral.filter(|_| role == Role::Member),
+                    referral.filter(|_| role == Role::Member).map(locate),
                 );
             }
             (Message::Heartbeat(sightings), _) => self.handle_heartbeat(net, link, &sightings),

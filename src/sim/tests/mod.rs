@@ -3,6 +3,7 @@
 mod broadcast;
 mod flow;
 mod gateways;
+mod handshakes;
 mod links;
 mod membership;
 mod promise;
