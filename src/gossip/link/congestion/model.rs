@@ -21,6 +21,7 @@ pub const INITIAL_WINDOW: usize = 32 * BASE_SIZE;
 const FIRST_RTT: Duration = Duration::from_millis(10);
 /// Less delay than this is the noise of schedulers, not a queue.
 const MIN_QUEUE: Duration = Duration::from_millis(5);
+const MAX_JITTER: Duration = Duration::from_millis(50);
 /// A probe lasts half a round trip, within these bounds, and queues a quarter of that.
 const MIN_PROBE: Duration = Duration::from_millis(20);
 const MAX_PROBE: Duration = Duration::from_millis(40);
@@ -45,6 +46,9 @@ pub struct Model {
     rate: f64,
     cap: f64,
     base_rtt: Option<Duration>,
+    /// The mean fall from one round trip to the next, drains aside. A queue that this node builds
+    /// only rises, so this is the noise of the path and of busy hosts.
+    jitter: Duration,
     random_loss: RandomLoss,
     pacer: Pacer,
     step: Step,
@@ -73,6 +77,7 @@ impl Model {
             rate: 0.0,
             cap: cap.map_or(f64::MAX, |cap| cap as f64),
             base_rtt: None,
+            jitter: Duration::ZERO,
             random_loss: RandomLoss::new(),
             pacer: Pacer::default(),
             step: Step::new(Tick::ZERO, Action::Search, Tick::ZERO..Tick::ZERO, none),
@@ -159,6 +164,9 @@ impl Model {
         if is_drained && self.step.acting.end > now + MIN_PROBE {
             self.step.acting.end = now;
         }
+        if let Some(fall) = self.step.unforced_fall(sample) {
+            self.jitter = (7 * self.jitter + fall.min(MAX_JITTER)) / 8;
+        }
         if self.step.observe(sample, (self.rtt() / 4).max(MIN_QUEUE)) {
             self.step.idled(self.pacer.forfeit(now));
             self.conclude(now);
@@ -167,7 +175,11 @@ impl Model {
 
     /// The longest queue that is left standing.
     fn tolerance(&self, now: Tick) -> Duration {
-        MIN_QUEUE.max(self.base() / 16).max(time_for(4 * BASE_SIZE, self.pace(now)))
+        // Noise that is spread evenly over some span falls by a sixth of it on average.
+        MIN_QUEUE
+            .max(6 * self.jitter)
+            .max(self.base() / 16)
+            .max(time_for(4 * BASE_SIZE, self.pace(now)))
     }
 
     fn conclude(&mut self, now: Tick) {
@@ -332,7 +344,7 @@ impl Model {
             self.observe_drained_loss();
         }
         if !self.heed_loss() && !outcome.is_idle {
-            self.rate = (self.rate * correction).min(2.0 * outcome.delivered);
+            self.settle_at((self.rate * correction).min(2.0 * outcome.delivered));
         }
         match self.step.action {
             _ if outcome.is_idle => (Action::Cruise, Duration::ZERO),
@@ -373,9 +385,18 @@ impl Model {
             self.calm_until = now;
         }
         let next = self.drain(now, outcome.queue);
-        self.rate =
-            self.rate.min(outcome.delivered.max(if is_sparse { self.rate / 2.0 } else { 0.0 }));
+        self.settle_at(self.rate.min(outcome.delivered.max(if is_sparse {
+            self.rate / 2.0
+        } else {
+            0.0
+        })));
         next
+    }
+
+    /// Delay alone never takes the rate below a few packets a round trip, where steps would be too
+    /// slow to undo a mistake.
+    fn settle_at(&mut self, rate: f64) {
+        self.rate = rate.max(self.rate.min(MIN_WINDOW as f64 / self.step.after.as_secs_f64()));
     }
 
     fn drain(&mut self, now: Tick, queue: Duration) -> Next {

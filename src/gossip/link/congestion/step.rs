@@ -102,6 +102,15 @@ impl Step {
         }
     }
 
+    /// By how much the round trip has fallen since the last sample, unless a drain may be the cause.
+    pub fn unforced_fall(&self, sample: Sample) -> Option<Duration> {
+        let spans_action =
+            self.newest.sent_at < self.acting.end && sample.sent_at > self.acting.start;
+        let is_first = self.newest.sent_at == Tick::ZERO;
+        let is_forced = spans_action && self.action == Action::Drain;
+        (!is_first && !is_forced).then(|| self.newest.rtt.saturating_sub(sample.rtt))
+    }
+
     /// Returns whether the step is over, which takes samples from `watch` after the action.
     pub fn observe(&mut self, sample: Sample, watch: Duration) -> bool {
         if sample.sent_at <= self.acting.start && self.action != Action::Search {

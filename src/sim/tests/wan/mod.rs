@@ -49,6 +49,13 @@ fn bursts_of_loss_neither_slow_a_link_nor_shrink_its_packets() {
 }
 
 #[test]
+fn delay_that_varies_as_on_a_busy_host_is_no_queue() {
+    let (_, spell) =
+        bulk(Line { reordering: 1.0, lateness: millis(30), ..line(50, 20) }, &lanes(1));
+    assert!(spell.mbit >= 25.0, "{spell:?}");
+}
+
+#[test]
 fn reordering_is_learned_and_then_costs_nothing() {
     let (mut rig, spell) =
         bulk(Line { reordering: 0.1, lateness: millis(5), ..line(200, 20) }, &lanes(1));
