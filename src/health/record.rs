@@ -10,6 +10,8 @@ use super::score::{History, Witnesses};
 use super::{Backoff, Breaker, Config, Latency, Report, State, retry};
 use crate::time::Tick;
 
+const MAX_PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+
 const MISSES_TO_SUSPECT: u32 = 2;
 const MISSES_TO_HURRY: u32 = 3;
 const SUSPECT_ABOVE: f32 = 0.75;
@@ -195,7 +197,9 @@ impl Record {
             return None;
         }
         if now >= self.next_probe {
-            let ceiling = rules.config.probe_timeout.max(2 * self.latency.rtt().min());
+            // A peer is probed when its line is in trouble, so even the least round trip may hold a queue.
+            let by_path = (2 * self.latency.rtt().min()).min(MAX_PROBE_TIMEOUT);
+            let ceiling = rules.config.probe_timeout.max(by_path);
             self.expires = now + self.latency.timeout(self.breaker.misses()).min(ceiling);
             (self.last_sent, self.next_probe) = (now, Tick::NEVER);
         }

@@ -140,7 +140,9 @@ pub fn examine_end(world: &mut World, host: usize, end: End) -> Result<(), Strin
         let last = source.replicated.end.min(bequest).saturating_sub(1);
         if source.replicated.contains(&last) && last >= told && is_missed(last) {
             let since = source.published_at(last);
-            if world.excuses.mishaps.iter().filter(|at| **at >= since).count() < 2 {
+            // One that has outlived retention behind a hole is gone too, and has yet to be reported.
+            let is_young = world.now - since < world.hosts[host].config.retention_time;
+            if is_young && world.excuses.mishaps.iter().filter(|at| **at >= since).count() < 2 {
                 outcome = Err(format!(
                     "message {last} of source {index} was accepted, and is lost with node {host}"
                 ));

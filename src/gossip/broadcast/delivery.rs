@@ -112,12 +112,13 @@ impl DeliveryQueue {
     ) {
         let (mut last, mut count) = (header.end().seq - 1, header.count);
         // The pieces of a flood follow each other.
-        while header.piece.is_some() && count == 0 {
+        while let Some(piece) = header.piece.filter(|_| count == 0) {
             last += 1;
-            let Some(next) = stream.log.get(last).and_then(|at| retention.frame(at)) else {
-                return;
-            };
-            count = next.header.count;
+            let next =
+                stream.log.get(last).and_then(|at| retention.frame(at)).map(|next| next.header);
+            let is_its = |next: &Header| next.piece.is_some_and(|it| it.first == piece.first);
+            let Some(next) = next.filter(is_its) else { return };
+            count = next.count;
         }
         if header.piece.is_some_and(|piece| stream.log.next_hole(piece.first) <= last) {
             return;
@@ -197,9 +198,10 @@ impl<F: FnMut(Delivery<'_>) -> bool> Round<'_, F> {
     #[cold]
     fn must_wait(&self, streams: &Streams, stream: &Stream) -> bool {
         let mut next = stream;
-        // An origin gives up at most one stream a second, and none is waited for longer than retention.
+        // An origin gives up at most one stream a second, and a hole is sought for one retention time.
         for _ in 0..=self.cx.config.retention_time.as_secs() {
-            let is_recent = next.life.birth.age(self.cx.now) < 2 * self.cx.config.retention_time;
+            let is_recent =
+                self.cx.now - stream.life.learned_at < 3 * self.cx.config.retention_time;
             let Some(link) = next.life.predecessor.filter(|_| is_recent) else { break };
             let Some(before) = streams.find(link.stream).map(|slot| &streams[slot]) else { break };
             let Delivering { reader, is_queued, .. } = before.delivering;

@@ -6,7 +6,7 @@ use super::aliases::Aliases;
 use super::frame::{Envelope, FloodHeader, Frame, Mark, aliases};
 use super::hook::{Batch, Provenance, Screening};
 use super::peers::{Extent, PeerIndex};
-use super::retention::{Arrival, Birth};
+use super::retention::Arrival;
 use super::scope::{Shared, Tag};
 use super::stream::{Life, Stream, Verdict};
 use super::streams::{Slot, Streams};
@@ -168,12 +168,7 @@ impl Inlet<'_> {
                     ..Tag::default()
                 };
                 let start = Mark { seq: frame.header.seq, number: frame.header.number };
-                let kept_until = cx.now + cx.config.forget_after();
-                let life = Life {
-                    birth: Birth::new(cx.now, Duration::ZERO),
-                    kept_until,
-                    predecessor: None,
-                };
+                let life = Life::new(cx, Duration::ZERO, None);
                 let stream = self.streams.insert(tag, |tag| Stream::new(tag, start, life));
                 let scope = &mut stream.scope(cx, self.shared);
                 scope.shared.peers.indices().for_each(|peer| stream.flood_to(scope, peer));

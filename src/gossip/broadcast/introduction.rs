@@ -128,8 +128,7 @@ fn take_up(
     if forgot_at.is_some() {
         shared.deliveries.push_notice(notice);
     }
-    let life =
-        Life { birth: Birth::new(cx.now, age), kept_until: cx.now + life.min(memory), predecessor };
+    let life = Life { kept_until: cx.now + life.min(memory), ..Life::new(cx, age, predecessor) };
     let tag = Tag { id, origin, home, ..Tag::default() };
     let stream = streams.insert(tag, |tag| Stream::new(tag, Mark::default(), life));
     begin(&mut stream.scope(cx, shared), stream, introduction, since, forgot_at.is_none());

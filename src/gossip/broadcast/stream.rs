@@ -36,9 +36,18 @@ pub enum Verdict {
 /// A stream's age, and how long it is remembered.
 pub struct Life {
     pub birth: Birth,
+    pub learned_at: Tick,
     /// It is not forgotten before this, nor while its last frame is recent.
     pub kept_until: Tick,
     pub predecessor: Option<Predecessor>,
+}
+
+impl Life {
+    /// Of a stream that is first heard of now, at this age.
+    pub fn new(cx: &Context, age: Duration, predecessor: Option<Predecessor>) -> Self {
+        let kept_until = cx.now + cx.config.forget_after();
+        Self { birth: Birth::new(cx.now, age), learned_at: cx.now, kept_until, predecessor }
+    }
 }
 
 /// The subjects of all frames before the repair frontier, and before `covers`.

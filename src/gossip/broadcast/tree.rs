@@ -323,7 +323,10 @@ impl Tree {
                 self.parent.filter(|it| held == awaited.progress && self.edge(*it).end > held)
             {
                 strike(scope, parent, 1);
-                // Its frames may have come under an alias that this node does not know.
+                // Its word may be false, or its frames may have come under an alias that is unknown here.
+                if holder != parent {
+                    self.retract(parent, held);
+                }
                 scope.signal(parent, Signal::Ask);
             }
             self.wary_until = (now + WARY_TIME, held + 1);

@@ -9,7 +9,7 @@ use super::frame::{
     Header, MAX_HEADER_LEN, MAX_PLACE_LEN, Mark, Piece, max_body, max_piece, subjects_extension,
 };
 use super::peers::{Extent, PeerIndex};
-use super::retention::{Arrival, Birth};
+use super::retention::Arrival;
 use super::scope::{Shared, Tag};
 use super::signal::{Predecessor, Summary};
 use super::stream::{Life, Stream};
@@ -212,8 +212,7 @@ impl Writer {
             is_own: true,
             slot: 0,
         };
-        let kept_until = cx.now + cx.config.forget_after();
-        let life = Life { birth: Birth::new(cx.now, Duration::ZERO), kept_until, predecessor };
+        let life = Life::new(cx, Duration::ZERO, predecessor);
         let stream = streams.insert(tag, |tag| Stream::new(tag, Mark::default(), life));
         let scope = &mut stream.scope(cx, shared);
         if tag.is_flood {
