@@ -24,7 +24,7 @@ settings! {
         probe_backoff: Duration = 125 * MILLISECOND => 10 * MILLISECOND..=HOUR,
         /// The longest wait between probes of a suspect peer.
         probe_backoff_cap: Duration = 250 * MILLISECOND => 10 * MILLISECOND..=HOUR,
-        /// The longest wait for the answer to a probe. A distant peer gets twice its round trip.
+        /// The longest wait for the answer to a probe. A distant peer gets twice its round trip, up to 2 s.
         probe_timeout: Duration = 250 * MILLISECOND => 10 * MILLISECOND..=Duration::from_secs(3),
         /// The share by which each wait between probes varies at random.
         probe_jitter: f64 = 0.1 => 0.0..=0.5,

@@ -41,8 +41,6 @@ pub struct Sender {
 
 /// Takes the gossip frames that a link receives.
 pub trait Inlet {
-    /// Shows the frames of a packet before any is taken.
-    fn preview(&self, _frames: &[u8]) {}
     fn take(&mut self, cx: &mut Context, sender: Sender, frame: &[u8]);
 }
 

@@ -72,7 +72,6 @@ impl Channel {
     ) -> bool {
         // One that was rebuilt has not been received, and its other frames are stale or may come twice.
         let is_rebuilt = self.received.is_fresh(number);
-        inlet.preview(plain);
         let mut wants_ack = false;
         for frame in frames(plain) {
             wants_ack |= !matches!(
