@@ -104,7 +104,7 @@ pub mod config {
     #[cfg(feature = "client")]
     pub use crate::client::{Config as ClientConfig, OnGap};
     pub use crate::gossip::{BearerPolicy, Cipher, Config as GossipConfig, Mode};
-    pub use crate::io::Backend;
+    pub use crate::io::{Backend, Spin};
     pub use crate::node::{Advertise, CpuList, NodeConfig, Pin};
     pub use crate::settings::{HostPort, Size};
 }

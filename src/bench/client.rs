@@ -45,7 +45,7 @@ pub struct Args {
     traffic: Traffic,
     /// Measure this NATS server instead of starting a relay. Given twice, publishers use the first
     /// and subscribers the second
-    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["nodes", "io", "broadcast"])]
+    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["nodes", "io", "spin", "broadcast"])]
     target: Vec<String>,
     /// A process of the target on this host, whose CPU time and memory are counted. Repeatable
     #[arg(long, value_name = "PID", requires = "target", value_parser = clap::value_parser!(i32).range(1..))]
@@ -151,11 +151,8 @@ impl Servers {
     }
 
     fn start(args: &Args, cpus: &[usize]) -> Result<Self> {
-        let mut flags = vec![
-            "--shards=1".to_owned(),
-            format!("--io={}", args.common.io),
-            format!("--broadcast={}", args.traffic.broadcast),
-        ];
+        let mut flags = args.common.node_flags();
+        flags.extend(["--shards=1".to_owned(), format!("--broadcast={}", args.traffic.broadcast)]);
         let certificate = args.tls.then(Certificate::create).transpose()?;
         let [chain, key] =
             ["cert", "key"].map(|name| certificate.as_ref().map(|it| it.0.join(name)));

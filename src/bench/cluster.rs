@@ -89,10 +89,8 @@ impl<'a> Cluster<'a> {
         let cpus = allowed_cpus();
         let count = args.nodes as usize;
         let mut shares = cpus.chunks_exact((cpus.len() / count).max(1)).cycle();
-        let mut flags = vec![
-            format!("--io={}", args.common.io),
-            format!("--broadcast={}", args.traffic.broadcast),
-        ];
+        let mut flags = args.common.node_flags();
+        flags.push(format!("--broadcast={}", args.traffic.broadcast));
         let mut nodes = vec![Relay::start(shares.next().unwrap_or_default(), &flags)?];
         flags.push(format!("--seed={}", nodes[0].address("listen")?));
         for _ in 1..count {

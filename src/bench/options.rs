@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::check::Stamp;
+use crate::io::{self, Spin};
 use crate::settings::{Size, Value};
 
 /// Flags of every benchmark.
@@ -17,9 +18,25 @@ pub struct Common {
     /// The I/O backend of the nodes that are measured
     #[arg(long, default_value = "auto", value_parser = ["auto", "uring", "epoll", "xdp"], ignore_case = true)]
     pub io: String,
+    /// Poll instead of sleeping: the nodes, the floor and the relay's load. Each needs a core
+    #[arg(long)]
+    pub spin: bool,
     /// Print one JSON object instead of a table
     #[arg(long)]
     pub json: bool,
+}
+
+impl Common {
+    /// The flags that give a measured node its backend.
+    pub fn node_flags(&self) -> Vec<String> {
+        let spin = self.spin.then(|| "--spin=always".to_owned());
+        [format!("--io={}", self.io.to_ascii_lowercase())].into_iter().chain(spin).collect()
+    }
+
+    /// How the load moves its packets.
+    pub fn load_io(&self) -> io::Config {
+        io::Config { spin: if self.spin { Spin::Always } else { Spin::Off }, ..Default::default() }
+    }
 }
 
 /// Flags of the benchmarks that publish messages.

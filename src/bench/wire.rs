@@ -82,7 +82,7 @@ pub struct Wire {
     pub node_ip: IpAddr,
     /// The load's address. Its sockets may bind any address of the same /16.
     pub load_ip: IpAddr,
-    io: String,
+    node_flags: Vec<String>,
     /// The node's end of the veth pair, if there is one.
     node_side: Option<Namespace>,
 }
@@ -91,10 +91,11 @@ impl Wire {
     /// Lays the wire that `options` ask for, and puts the calling thread at the load's end for good,
     /// with the threads and processes that it starts from now on.
     pub fn lay(common: &Common, options: &Options) -> Result<Self> {
-        let io = common.io.to_ascii_lowercase();
-        if !options.veth && io != "xdp" {
+        let (mut node_flags, is_xdp) = (common.node_flags(), common.io.eq_ignore_ascii_case("xdp"));
+        node_flags.extend(is_xdp.then(|| format!("--interface={INTERFACE}")));
+        if !options.veth && !is_xdp {
             let loopback = Ipv4Addr::LOCALHOST.into();
-            return Ok(Self { node_ip: loopback, load_ip: loopback, io, node_side: None });
+            return Ok(Self { node_ip: loopback, load_ip: loopback, node_flags, node_side: None });
         }
         let create = || {
             Namespace::create().context("cannot make a network namespace; a veth pair needs root")
@@ -116,13 +117,17 @@ impl Wire {
         load.run("ip route add local 198.19.0.0/16 dev lo")?;
         node.run(&format!("ip route add 198.19.0.0/16 via {LOAD_IP} dev {INTERFACE} onlink"))?;
         load.move_in();
-        Ok(Self { node_ip: NODE_IP.into(), load_ip: LOAD_IP.into(), io, node_side: Some(node) })
+        Ok(Self {
+            node_ip: NODE_IP.into(),
+            load_ip: LOAD_IP.into(),
+            node_flags,
+            node_side: Some(node),
+        })
     }
 
     /// The flags that give the measured node its backend.
     pub fn node_flags(&self) -> Vec<String> {
-        let interface = (self.io == "xdp").then(|| format!("--interface={INTERFACE}"));
-        [format!("--io={}", self.io)].into_iter().chain(interface).collect()
+        self.node_flags.clone()
     }
 
     /// Runs `action` at the node's end: to start the node, or to reach its loopback ports.

@@ -1,5 +1,6 @@
 //! The settings that choose and size a backend.
 
+use super::Spin;
 use crate::settings::{Size, choice, settings};
 
 choice! {
@@ -21,6 +22,9 @@ settings! {
     pub struct Config {
         /// The I/O backend. `auto` tries io_uring, then epoll, and says which.
         io: Backend = Backend::Auto,
+        /// How long a shard polls for more input before it sleeps. Polling lowers latency, and
+        /// keeps the shard's core busy meanwhile.
+        spin: Spin = Spin::Off,
         /// The network interface that `--io xdp` attaches to.
         interface: Option<String> = None,
         /// Whether AF_XDP uses zero-copy mode where the driver has it and full-size frames pass.

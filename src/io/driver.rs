@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::epoll::Epoll;
+use super::spin::Spinner;
 use super::uring::Uring;
 #[cfg(feature = "xdp")]
 use super::xdp::{self, Share, Xdp};
@@ -153,7 +154,7 @@ impl Setup {
             Some(share) => Box::new(Xdp::new(share, engine)),
             None => engine,
         };
-        let driver = Driver { engine, core, fallback, config };
+        let driver = Driver { engine, core, spinner: Spinner::new(config.spin), fallback, config };
         if driver.config.io == Backend::Xdp && driver.describe().xdp.is_none() {
             let reason = if cfg!(feature = "xdp") {
                 "it was not prepared for this use"
@@ -222,20 +223,25 @@ pub struct Driver {
     // Declared first, to be dropped first: it may have operations under way on the sockets.
     engine: Box<dyn Engine>,
     core: Core,
+    spinner: Spinner,
     fallback: Option<String>,
     config: Config,
 }
 
 impl Driver {
     /// Sends and clears `outbox`, sends what streams have queued, and then sleeps until there is
-    /// input, a [`Waker`] is used, or `timeout` has passed. It may return early.
+    /// input, a [`Waker`] is used, or `timeout` has passed. It may return early, and while it
+    /// [spins](super::Spin) it always does.
     pub fn wait(&mut self, outbox: &mut Outbox, timeout: Duration) -> io::Result<()> {
         const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
         let core = &mut self.core;
         let timeout = timeout.min(core.streams.expire().unwrap_or(LONGEST_SLEEP));
+        let timeout = if self.spinner.is_spinning() { Duration::ZERO } else { timeout };
         core.stats.traffic.turns += 1;
         let result = self.engine.wait(core, outbox.trains(), outbox.bytes(), timeout);
-        core.waker.mark_awake();
+        if core.waker.mark_awake() {
+            self.spinner.note_input();
+        }
         outbox.clear();
         result
     }
@@ -243,6 +249,10 @@ impl Driver {
     /// Hands `handler` the input that the last wait found, up to what stays in the cache. If more
     /// is left, the next wait does not sleep.
     pub fn dispatch(&mut self, mut handler: impl FnMut(Event<'_>, &mut Streams)) {
+        let mut handler = |event: Event<'_>, streams: &mut Streams| {
+            self.spinner.note_input();
+            handler(event, streams);
+        };
         self.core.streams.dispatch(&mut self.core.stats, &mut handler);
         self.engine.dispatch(&mut self.core, &mut handler);
     }

@@ -19,6 +19,7 @@ pub mod socket;
 pub(crate) mod socket;
 mod sources;
 mod spares;
+mod spin;
 mod stats;
 mod streams;
 mod token;
@@ -40,6 +41,7 @@ pub(crate) use prefetch::prefetch;
 #[cfg(feature = "xdp")]
 pub use privileges::drop_capabilities;
 pub(crate) use spares::Spares;
+pub use spin::Spin;
 
 #[cfg(feature = "xdp")]
 pub(crate) use self::xdp::RawPort;

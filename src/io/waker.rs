@@ -45,8 +45,9 @@ impl Waker {
         self.0.state.swap(ASLEEP, AcqRel) != WOKEN
     }
 
-    pub(super) fn mark_awake(&self) {
-        self.0.state.swap(AWAKE, AcqRel);
+    /// Returns whether a wake-up has come.
+    pub(super) fn mark_awake(&self) -> bool {
+        self.0.state.swap(AWAKE, AcqRel) == WOKEN
     }
 
     pub(super) fn fd(&self) -> RawFd {

@@ -3,11 +3,14 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use bruit::io::Spin;
+
 use crate::rig::{PATIENCE, Rig};
 
 on_every_backend! {
     no_wake_up_is_lost,
     an_idle_driver_sleeps_until_its_time_is_up,
+    a_driver_polls_for_its_spin_time_after_input_and_then_sleeps,
 }
 
 fn no_wake_up_is_lost(rig: Rig) {
@@ -48,4 +51,19 @@ fn an_idle_driver_sleeps_until_its_time_is_up(rig: Rig) {
         }
         assert!(turns < 10, "{turns} turns in {span:?}");
     }
+}
+
+fn a_driver_polls_for_its_spin_time_after_input_and_then_sleeps(mut rig: Rig) {
+    const SPIN: Duration = Duration::from_millis(200);
+    rig.config.spin = Spin::For(SPIN);
+    let (mut shard, address) = rig.shard();
+    let start = Instant::now();
+    rig.peer().0.send_to(b"stir", address).unwrap();
+    shard.until(|seen| !seen.payloads().is_empty());
+    let sleeps = shard.driver.stats().traffic.sleeps;
+    while shard.driver.stats().traffic.sleeps == sleeps {
+        shard.turn(Duration::from_millis(1));
+        assert!(start.elapsed() < PATIENCE, "it never slept");
+    }
+    assert!(start.elapsed() >= SPIN);
 }

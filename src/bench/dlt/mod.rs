@@ -53,14 +53,14 @@ pub fn run(args: &Args) -> Result<()> {
     let (upstream, scratch) = (TcpListener::bind("127.0.0.1:0")?, Scratch::create()?);
     let cpus = allowed_cpus();
     let (relay_cpus, own_cpus) = cpus.split_at_checked(1).context("no CPU is allowed")?;
-    let flags = [
+    let mut flags = args.common.node_flags();
+    flags.extend([
         "--dlt=127.0.0.1:0".to_owned(),
         format!("--dlt-seed={}", upstream.local_addr()?),
         format!("--dlt-backbone={}", args.backbone),
         format!("--dlt-block-log-max-blocks={}", args.blocks),
         format!("--data-dir={}", scratch.0.display()),
-        format!("--io={}", args.common.io),
-    ];
+    ]);
     let relay = Relay::start(relay_cpus, &flags)?;
     if !own_cpus.is_empty() {
         pin(own_cpus)?;

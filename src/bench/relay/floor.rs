@@ -1,5 +1,5 @@
-//! The floor: a relay that only receives the same datagrams, opens each once, and seals and sends
-//! it three times. It runs on the same backend, and knows no protocol.
+//! The floor: a relay that only receives the payloads in datagrams, opens each once, and seals and
+//! sends it three times. It runs on the same backend, and knows no protocol.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -9,13 +9,14 @@ use anyhow::{Result, ensure};
 use super::peers::{OUTBOX_BYTES, OUTBOX_TRAINS, SINKS};
 use crate::bench::process::{Relay, tethered};
 use crate::bench::progress::Progress;
-use crate::bench::schedule::{Schedule, now};
+use crate::bench::schedule::{Latency, Schedule, now};
 use crate::bench::wire::Wire;
 use crate::gossip::Cipher;
 use crate::gossip::link::aead::{KEY_LEN, Key, Nonce};
 use crate::gossip::link::packet::{HEADER_LEN, TAG_LEN};
-use crate::io::{self, Backend, Event, Outbox, Setup, socket};
+use crate::io::{self, Backend, Event, Outbox, Setup, Spin, socket};
 use crate::settings::Value;
+use crate::time::Tick;
 
 /// What is sent in one turn when the pace is free.
 const BATCH_BYTES: usize = 256 << 10;
@@ -49,6 +50,8 @@ pub struct Reflector {
     io: Backend,
     #[arg(long, value_parser = Cipher::parse)]
     cipher: Cipher,
+    #[arg(long, default_value = "off", value_parser = Spin::parse)]
+    spin: Spin,
     #[arg(long)]
     interface: Option<String>,
     listen: SocketAddr,
@@ -57,7 +60,8 @@ pub struct Reflector {
 
 impl Reflector {
     pub fn run(self) -> Result<()> {
-        let config = io::Config { io: self.io, interface: self.interface, ..io::Config::default() };
+        let Self { io, spin, interface, .. } = self;
+        let config = io::Config { io, spin, interface, ..io::Config::default() };
         let port = socket::listen(self.listen, 1, &config)?;
         let mut setups = [Setup::new(&config)?];
         port.udp.into_iter().for_each(|udp| _ = setups[0].add_udp(udp));
@@ -91,27 +95,34 @@ impl Reflector {
     }
 }
 
-/// The floor's CPU time for each message, in nanoseconds.
+/// What the floor took for the same payloads.
+pub struct Floor {
+    /// CPU time for each message, in nanoseconds.
+    pub cost: f64,
+    pub latency: Latency,
+    /// The share of its copies that never came. They are not counted as work done.
+    pub lost: f64,
+}
+
 pub fn measure(
-    wire: &Wire,
+    (wire, config): (&Wire, &io::Config),
     cpu: usize,
     cipher: Cipher,
     datagrams: &Datagrams,
     duration: Duration,
-) -> Result<f64> {
-    let config = io::Config::default();
-    let mut setup = Setup::new(&config)?;
+) -> Result<Floor> {
+    let mut setup = Setup::new(config)?;
     let bruit = std::env::current_exe()?;
     let mut command = tethered(&bruit, &[cpu], &bruit);
     command
         .args(["bench", "relay-floor", &format!("--cipher={cipher}")])
         .args(wire.node_flags())
         .arg(SocketAddr::new(wire.node_ip, 0).to_string());
-    let source = socket::dial(wire.load_ip, &config)?;
+    let source = socket::dial(wire.load_ip, config)?;
     let window = (source.receive_buffer().min(4 * BATCH_BYTES) / datagrams.size.max(1024)) as u64;
     let source = setup.add_udp(source);
     for _ in 0..SINKS {
-        let sink = socket::dial(wire.load_ip, &config)?;
+        let sink = socket::dial(wire.load_ip, config)?;
         command.arg(sink.local_addr().to_string());
         setup.add_udp(sink);
     }
@@ -125,25 +136,30 @@ pub fn measure(
         .pace
         .map_or(((BATCH_BYTES / datagrams.size) as u64, None), |(batch, rate)| (batch, Some(rate)));
     let batch = batch.min(window / 2).max(1);
-    let mut run = |duration| -> Result<f64> {
+    let mut run = |duration| -> Result<Floor> {
         let (mut time, cpu_before) = (now(), floor.process.cpu_time()?);
         let mut schedule = Schedule::new(time, duration, rate);
         let (mut underway, mut copies, mut heard_at) = (0, 0, time);
+        let (mut sent, mut latency) = (0, Latency::default());
         while !schedule.is_over(time) || underway > 0 {
             let has_room =
                 !schedule.is_over(time) && underway + batch * SINKS as u64 <= window * SINKS as u64;
-            if has_room && schedule.due(time).is_some() {
+            if let Some(due) = schedule.due(time).filter(|_| has_room) {
                 schedule.advance();
-                underway += (0..batch).filter(|_| outbox.push(source, to, &datagram)).count()
-                    as u64
-                    * SINKS as u64;
-                heard_at = time;
+                // The header is passed on as it is.
+                datagram[..8].copy_from_slice(&due.as_nanos().to_le_bytes());
+                let pushed = (0..batch).filter(|_| outbox.push(source, to, &datagram)).count();
+                let expected = (pushed * SINKS) as u64;
+                (underway, sent, heard_at) = (underway + expected, sent + expected, time);
             }
             driver
                 .wait(&mut outbox, if has_room { schedule.next_time() - time } else { PATIENCE })?;
             time = now();
             driver.dispatch(|event, _| {
                 if let Event::Datagrams { segment_size, bytes, .. } = event {
+                    if let Some(due) = bytes.first_chunk() {
+                        latency.record(Tick::from_nanos(u64::from_le_bytes(*due)), time);
+                    }
                     let count = bytes.len().div_ceil(segment_size) as u64;
                     (underway, copies, heard_at) =
                         (underway.saturating_sub(count), copies + count, time);
@@ -154,14 +170,15 @@ pub fn measure(
             }
         }
         let cpu = (floor.process.cpu_time()? - cpu_before).as_nanos() as f64;
-        Ok(cpu / (copies as f64 / SINKS as f64) * datagrams.per_message)
+        let cost = cpu / (copies as f64 / SINKS as f64) * datagrams.per_message;
+        Ok(Floor { cost, latency, lost: sent.saturating_sub(copies) as f64 / sent as f64 })
     };
     let _progress = Progress::start("measuring the floor", duration + duration / 10);
     run(duration / 10)?;
-    let floor_cost = run(duration)?;
+    let measured = run(duration)?;
     ensure!(
-        floor_cost.is_finite() || datagrams.per_message.is_nan(),
+        measured.cost.is_finite() || !datagrams.per_message.is_finite(),
         "nothing came back from the floor"
     );
-    Ok(floor_cost)
+    Ok(measured)
 }

@@ -10,6 +10,7 @@ use super::peers::{Peers, SINKS};
 use crate::bench::check::{Checker, Stamp, Tally};
 use crate::bench::progress::Progress;
 use crate::bench::schedule::{Latency, Schedule, now};
+use crate::gossip::link::packet::{HEADER_LEN, TAG_LEN};
 use crate::gossip::{Delivery, Message, Producer, PublishError};
 use crate::time::Tick;
 
@@ -30,30 +31,23 @@ pub struct Outcome {
     pub elapsed: Duration,
     pub tally: Tally,
     pub latency: Latency,
-    /// What the source sent, and in how many turns.
-    packets: u64,
+    /// The payload bytes that the source sent, and in how many turns.
     pub bytes: u64,
     turns: u64,
 }
 
 impl Outcome {
-    /// The datagrams that carried this run to the relay.
+    /// The fewest datagrams that could have carried each turn's payloads. Nothing that bruit adds
+    /// to a message is in them.
     pub fn datagrams(&self, max_size: usize, is_paced: bool) -> Datagrams {
-        let size = (self.bytes / self.packets.max(1)).clamp(64, max_size as u64);
-        // Acknowledgements and the short ends of trains must not make the datagrams seem small.
-        let size = if self.bytes / self.turns.max(1) > 8 * max_size as u64 {
-            max_size as u64
-        } else {
-            size
-        };
-        let count = self.bytes as f64 / size as f64;
-        let batch = (count / self.turns.max(1) as f64).round().max(1.0);
+        let (turns, overhead) = (self.turns.max(1), HEADER_LEN + TAG_LEN);
+        let turn_bytes = self.bytes.div_ceil(turns) as usize;
+        let batch = turn_bytes.div_ceil(max_size - overhead).max(1);
+        let rate = (turns as f64 / self.elapsed.as_secs_f64()).ceil() as u64;
         Datagrams {
-            size: size as usize,
-            per_message: count / self.accepted as f64,
-            pace: is_paced.then(|| {
-                (batch as u64, (count / batch / self.elapsed.as_secs_f64()).ceil() as u64)
-            }),
+            size: turn_bytes.div_ceil(batch) + overhead,
+            per_message: (batch as u64 * turns) as f64 / self.accepted as f64,
+            pace: is_paced.then_some((batch as u64, rate)),
         }
     }
 }
@@ -109,18 +103,10 @@ impl Load {
         self.sinks.iter().map(tally).sum()
     }
 
-    /// The packets that the source has sent, and the bytes that they spent on messages.
-    fn sent(&mut self) -> (u64, u64) {
-        let each = self.peers.source().iter().map(|lane| &lane.counters().link);
-        each.fold((0, 0), |sum, link| {
-            (sum.0 + link.sent_packets, sum.1 + link.sent_bytes - link.control_bytes)
-        })
-    }
-
     /// Publishes for `duration`, and waits until all has arrived.
     pub fn run(&mut self, step: &str, duration: Duration, rate: Option<u64>) -> Result<Outcome> {
         let progress = Progress::start(step, duration);
-        let (start, before, sent_before) = (now(), self.tally(), self.sent());
+        let (start, before) = (now(), self.tally());
         let mut schedule = Schedule::new(start, duration, rate);
         let mean_size = self.sizes.iter().sum::<usize>() / self.sizes.len() + OVERHEAD;
         let window =
@@ -164,7 +150,7 @@ impl Load {
                 progress.show_rate(schedule.sent());
             }
         }
-        let (after, sent) = (self.tally(), self.sent());
+        let after = self.tally();
         Ok(Outcome {
             offered: schedule.offered(),
             accepted: schedule.sent(),
@@ -176,8 +162,7 @@ impl Load {
                 damaged: after.damaged - before.damaged,
             },
             latency,
-            packets: sent.0 - sent_before.0,
-            bytes: sent.1 - sent_before.1,
+            bytes: schedule.sent() * (mean_size - OVERHEAD) as u64,
             turns,
         })
     }

@@ -61,6 +61,9 @@ pub struct Args {
     /// Link the source and the sinks as gateways, each a cluster of its own
     #[arg(long)]
     gateways: bool,
+    /// Measure from the relay's start, with no warm-up
+    #[arg(long)]
+    cold: bool,
     /// Link over TCP
     #[arg(long)]
     tcp: bool,
@@ -179,7 +182,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
     .with_context(|| format!("the relay's log:\n{}", relay.log()))?;
     let mut load = Load::new(peers, args);
     let mut unwritten = config.retention_bytes.0 as u64;
-    for steps_left in (0..MAX_WARM_UP_STEPS).rev() {
+    for steps_left in (0..if args.cold { 0 } else { MAX_WARM_UP_STEPS }).rev() {
         let step =
             load.run("warming up", WARM_UP_STEP.min(args.common.duration), args.common.rate)?;
         unwritten = unwritten.saturating_sub(step.bytes);
@@ -196,20 +199,24 @@ pub(super) fn run(args: &Args) -> Result<()> {
     drop((load, relay));
     let floor_time = args.common.duration.min(MAX_FLOOR_TIME);
     let floor = floor::measure(
-        &wire,
+        (&wire, &args.common.load_io()),
         relay_cpus[0],
         args.cipher,
         &outcome.datagrams(max_datagram, args.common.rate.is_some()),
         floor_time,
     )?;
+    let floor_micros = |fraction| floor.latency.quantile(fraction).as_secs_f64() * 1e6;
 
     report
         .totals(outcome.offered, outcome.accepted, SINKS as u64, outcome.tally)
         .rate(outcome.accepted, outcome.elapsed)
         .number("relay_cpu_ns_per_msg", "relay CPU a message", cpu, "ns")
-        .number("floor_cpu_ns_per_msg", "the floor", floor, "ns")
-        .number("times_floor", "relay over floor", cpu / floor, "")
+        .number("floor_cpu_ns_per_msg", "the floor", floor.cost, "ns")
+        .number("times_floor", "relay over floor", cpu / floor.cost, "")
+        .number("floor_lost_percent", "lost by the floor", 100.0 * floor.lost, "%")
         .latency(&outcome.latency)
+        .number("floor_p50_us", "the floor's median", floor_micros(0.5), "µs")
+        .number("floor_p99_us", "the floor's 99%", floor_micros(0.99), "µs")
         .peak_rss(peak_rss)
         .print(args.common.json)
 }

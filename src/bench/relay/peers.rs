@@ -11,7 +11,7 @@ use crate::bench::schedule::now;
 use crate::gossip::{
     Ban, Config, Delivery, Identity, Keys, Lane, Profile, Sockets, StreamCommand, StreamKey,
 };
-use crate::io::{self, Driver, Event, Outbox, Setup, StreamId, socket};
+use crate::io::{Driver, Event, Outbox, Setup, StreamId, socket};
 use crate::time::Tick;
 
 pub const SINKS: usize = 3;
@@ -39,7 +39,7 @@ impl Peers {
         relay: SocketAddr,
     ) -> Result<Self> {
         let (lanes_each, loss) = (args.lanes(), args.loss);
-        let io_config = io::Config::default();
+        let io_config = args.common.load_io();
         let mut setup = Setup::new(&io_config)?;
         let identities = [(); 1 + SINKS].map(|()| Identity::generate());
         // Should the relay stall, they must wait for it rather than link to each other.
