@@ -50,6 +50,11 @@ impl Server {
         }
         match self.unwrap(host.wires(), stream, bytes) {
             Ok(()) => self.take_input(now, host, stream, &[]),
+            Err(Stop::End(end)) => {
+                // The commands before a bad frame count, however the bytes were cut up.
+                self.take_input(now, host, stream, &[]);
+                self.settle(now, host.wires(), stream, end.into());
+            }
             Err(stop) => self.settle(now, host.wires(), stream, stop),
         }
     }
