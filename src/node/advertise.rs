@@ -70,7 +70,10 @@ fn choose(
             && (!ip.is_loopback() || is_loopback(listen))
             && !(ip.is_unspecified() || ip.is_multicast())
     });
-    let rank = |address: &SocketAddr| (address.ip() != listen.ip(), !is_own(address.ip()));
+    let rank = |address: &SocketAddr| {
+        let ip = address.ip();
+        (ip != listen.ip(), is_loopback(*address) != is_loopback(listen), !is_own(ip))
+    };
     found.into_iter().min_by_key(rank).ok_or_else(|| {
         io::Error::other(format!("none of its addresses can lead other hosts to {listen}"))
     })
