@@ -3,6 +3,7 @@
 //! nothing that is still held.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use super::frame::{Header, Mark, assemble};
 use super::lag::Lag;
@@ -177,12 +178,7 @@ impl<F: FnMut(Delivery<'_>) -> bool> Round<'_, F> {
             let outcome = match streams.get(slot) {
                 Some(stream) if stream.tag.is_flood => self.flood(&mut streams[slot], count, seq),
                 Some(stream) if !stream.delivering.is_queued => Ok(()),
-                Some(stream)
-                    if stream.delivering.awaits_predecessor && self.must_wait(streams, stream) =>
-                {
-                    self.shared.deliveries.parked.push(slot);
-                    Ok(())
-                }
+                Some(stream) if stream.delivering.awaits_predecessor => self.succeed(streams, slot),
                 Some(_) => self.tree(&mut streams[slot]),
                 None => Ok(()),
             };
@@ -194,23 +190,36 @@ impl<F: FnMut(Delivery<'_>) -> bool> Round<'_, F> {
         self.shared.deliveries.is_behind = false;
     }
 
-    /// Whether messages that the origin published before this stream began are still to come.
+    /// Begins to deliver a stream once nothing more can come of those that its origin gave up.
     #[cold]
-    fn must_wait(&self, streams: &Streams, stream: &Stream) -> bool {
-        let mut next = stream;
+    fn succeed(&mut self, streams: &mut Streams, slot: Slot) -> Result<(), Refused> {
+        let (now, time) = (self.cx.now, self.cx.config.retention_time);
+        let (mut next, origin) = (slot, streams[slot].tag.origin);
         // An origin gives up at most one stream a second, and a hole is sought for one retention time.
-        for _ in 0..=self.cx.config.retention_time.as_secs() {
-            let is_recent =
-                self.cx.now - stream.life.learned_at < 3 * self.cx.config.retention_time;
-            let Some(link) = next.life.predecessor.filter(|_| is_recent) else { break };
-            let Some(before) = streams.find(link.stream).map(|slot| &streams[slot]) else { break };
+        for _ in 0..=time.as_secs() {
+            let learned_at = streams[next].life.learned_at;
+            let Some(link) = streams[next].life.predecessor else { break };
+            let Some(before) = streams.by_id(link.stream).filter(|it| it.tag.origin == origin)
+            else {
+                break;
+            };
+            next = before.tag.slot;
             let Delivering { reader, is_queued, .. } = before.delivering;
-            if reader.seq() < link.end && (is_queued || before.repair.lost_tail().is_none()) {
-                return true;
+            let tail = before.repair.lost_tail().map(|(tail, _)| tail.end.seq);
+            let is_passed = reader.since() > Some(learned_at.max(before.life.learned_at));
+            if reader.seq() >= link.end || is_passed || (tail == Some(link.end) && !is_queued) {
+                continue;
             }
-            next = before;
+            if now - learned_at < 3 * time && (is_queued || tail.is_none()) {
+                self.shared.deliveries.parked.push(slot);
+                return Ok(());
+            }
+            // Its end is in doubt, and what may still come of it would be out of order.
+            Self::offer(&mut self.take, Delivery::Gap(&Gap::unknown(Some(origin))))?;
+            self.cx.counters.broadcast.gaps += 1;
+            before.delivering.reader.pass_older_than(now + Duration::from_nanos(1));
         }
-        false
+        self.tree(&mut streams[slot])
     }
 
     fn offer(take: &mut F, delivery: Delivery<'_>) -> Result<(), Refused> {

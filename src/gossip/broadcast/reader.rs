@@ -66,6 +66,11 @@ impl Reader {
         self.since
     }
 
+    /// Passes over whatever was published before `time`, from here on.
+    pub fn pass_older_than(&mut self, time: Tick) {
+        self.since = Some(time);
+    }
+
     /// Whether it has passed or reported anything.
     pub fn has_begun(&self) -> bool {
         self.seq > self.start
