@@ -20,6 +20,8 @@ impl Symmetry {
         let before = std::mem::take(&mut self.0);
         self.0 = world
             .one_sided_links()
+            // Nobody can know that a peer has gone while its bytes keep coming.
+            .filter(|(keeper, kept)| !world.has_tcp_backlog(*kept, *keeper))
             .map(|link| (link, before.get(&link).copied().unwrap_or(world.now)))
             .collect();
         if let Some(((from, to), _)) =

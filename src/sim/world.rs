@@ -53,8 +53,9 @@ pub struct Host {
     streams: BTreeMap<StreamKey, (u32, bool)>,
 }
 
-/// The hosts of a TCP connection, the dialler last, with each one's key and latest arrival.
-struct Connection([(usize, Option<StreamKey>, Tick); 2]);
+/// The hosts of a TCP connection, the dialler last, with each one's key and latest arrival. Then,
+/// for each, whether a partition has cut the way to it.
+struct Connection([(usize, Option<StreamKey>, Tick); 2], [bool; 2]);
 
 pub struct World {
     pub now: Tick,
@@ -215,6 +216,15 @@ impl World {
     /// The hosts that are neither down nor paused.
     pub fn running(&self) -> impl Iterator<Item = usize> + use<'_> {
         (0..self.hosts.len()).filter(|index| self.is_running(*index))
+    }
+
+    /// Whether bytes that `from` has sent over TCP will still be arriving at `to` in a second.
+    pub fn has_tcp_backlog(&self, from: usize, to: usize) -> bool {
+        self.hosts[to].streams.values().any(|&(connection, is_dialler)| {
+            let ends = &self.connections[connection as usize].0;
+            let latest = ends[usize::from(is_dialler)].2;
+            ends[usize::from(!is_dialler)].0 == from && latest > self.now + Duration::from_secs(1)
+        })
     }
 
     pub fn host_of(&self, id: NodeId) -> Option<usize> {
@@ -383,12 +393,14 @@ impl World {
         step: StreamStep,
         bytes: &[u8],
     ) {
-        let ends = &mut self.connections[connection as usize].0;
+        let Connection(ends, is_cut) = &mut self.connections[connection as usize];
+        let is_cut = &mut is_cut[usize::from(!from_dialler)];
         let (from, (to, _, latest)) =
             (ends[usize::from(from_dialler)].0, &mut ends[usize::from(!from_dialler)]);
         let arrival = self.network.send_bytes(&mut self.rng, self.now, from, *to, bytes.len());
-        *latest = arrival.unwrap_or(Tick::NEVER).max(*latest);
-        if *latest != Tick::NEVER {
+        *is_cut |= arrival.is_none();
+        if let Some(arrival) = arrival.filter(|_| !*is_cut) {
+            *latest = arrival.max(*latest);
             self.agenda.add(
                 self.now,
                 *latest,
@@ -473,8 +485,8 @@ impl World {
             StreamCommand::Connect(key, to) => {
                 let Some(to) = host_at(to).filter(|to| *to < self.hosts.len()) else { return };
                 let connection = self.connections.len() as u32;
-                self.connections
-                    .push(Connection([(to, None, Tick::ZERO), (index, Some(key), Tick::ZERO)]));
+                let ends = [(to, None, Tick::ZERO), (index, Some(key), Tick::ZERO)];
+                self.connections.push(Connection(ends, [false; 2]));
                 self.hosts[index].streams.insert(key, (connection, true));
                 self.send_on_stream(connection, true, StreamStep::Opened, &[]);
             }

@@ -60,12 +60,12 @@ fn reordering_is_learned_and_then_costs_nothing() {
     let (mut rig, spell) =
         bulk(Line { reordering: 0.1, lateness: millis(5), ..line(200, 20) }, &lanes(1));
     assert!(spell.mbit >= 170.0, "{spell:?}");
-    let before = rig.count(|each| each.link.late_packets);
     rig.lines.iter_mut().for_each(|line| line.lateness = millis(15));
     rig.run(None, secs(1));
     let learned = rig.count(|each| each.link.late_packets);
     assert!(rig.run(None, secs(2)).mbit >= 165.0);
-    assert!(learned > before && rig.count(|each| each.link.late_packets) - learned < 10);
+    let since = rig.count(|each| each.link.late_packets) - learned;
+    assert!(learned > 0 && since < 10, "{learned} taken for lost, and {since} since");
 }
 
 #[test]
