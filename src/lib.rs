@@ -103,6 +103,7 @@ pub mod config {
 
     #[cfg(feature = "client")]
     pub use crate::client::{Config as ClientConfig, OnGap};
+    pub use crate::gossip::state::Config as StateConfig;
     pub use crate::gossip::{BearerPolicy, Cipher, Config as GossipConfig, Mode};
     pub use crate::io::{Backend, Spin};
     pub use crate::node::{Advertise, CpuList, NodeConfig, Pin};
@@ -111,6 +112,6 @@ pub mod config {
 
 pub use gossip::{Ban, DownReason, Gap, Message, NodeId, Peer, Position, Role, Subjects};
 pub use node::{
-    Builder, Config, Error, Event, Node, OwnedEvent, OwnedMessage, PublishError, Publisher,
-    RequestError, Requester, Subscription, header_block,
+    Builder, Config, Error, Event, Member, MemberEvent, MemberState, Node, OwnedEvent,
+    OwnedMessage, PublishError, Publisher, RequestError, Requester, Subscription, header_block,
 };

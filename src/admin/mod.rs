@@ -38,8 +38,8 @@ const UNAVAILABLE: &str = "503 Service Unavailable";
 settings! {
     /// How an operator reaches and stops a node.
     pub struct Config {
-        /// Read-only HTTP: /metrics, /healthz, /readyz and /status. It has no authentication, and
-        /// shows peers' addresses but no secret or message.
+        /// Read-only HTTP: /metrics, /healthz, /readyz, /status and /members. It has no authentication,
+        /// and shows peers' addresses but no secret or message.
         admin: Option<SocketAddr> = Some(DEFAULT_ADDRESS),
         /// Serves /varz, /connz and /subsz on an admin port that is not on loopback. They show
         /// clients' addresses, user names and subscriptions.
@@ -138,6 +138,10 @@ impl Admin {
                 let body = serde_json::to_string(&self.snapshot(SHARD_PATIENCE)?.status)? + "\n";
                 Response { status: OK, content_type: "application/json", body }
             }
+            "/members" => {
+                let body = serde_json::to_string(&self.node.members()?)? + "\n";
+                Response { status: OK, content_type: "application/json", body }
+            }
             "/healthz" => {
                 self.node.report(SHARD_PATIENCE).map(|_| Response::text(OK, "healthy"))?
             }
@@ -146,9 +150,10 @@ impl Admin {
                 let status = self.snapshot(SHARD_PATIENCE)?.status;
                 Response::text(if status.ready { OK } else { UNAVAILABLE }, &status.state())
             }
-            "/" => {
-                Response::text(OK, "bruit: /metrics /healthz /readyz /status /varz /connz /subsz")
-            }
+            "/" => Response::text(
+                OK,
+                "bruit: /metrics /healthz /readyz /status /members /varz /connz /subsz",
+            ),
             _ => Response::text("404 Not Found", "try /metrics, /healthz, /readyz or /status"),
         })
     }

@@ -10,6 +10,7 @@ mod exit;
 mod keygen;
 mod logs;
 mod magnet;
+mod members;
 mod memory;
 mod payloads;
 mod publish;
@@ -51,6 +52,8 @@ enum Command {
     Sub(subscribe::Args),
     /// Publish a request, and print the answers
     Request(request::Args),
+    /// List the members of a running node's cluster
+    Members(members::Args),
     /// List a running node's clients
     Clients(clients::Args),
     /// Show a running node's state, neighbours and drops
@@ -90,6 +93,7 @@ impl Command {
             Self::Pub(args) => publish::run(args),
             Self::Sub(args) => subscribe::run(args),
             Self::Request(args) => request::run(args),
+            Self::Members(args) => members::run(&args),
             Self::Clients(args) => clients::run(&args),
             Self::Status(args) => status::run(&args),
             Self::Top(args) => top::run(args),

@@ -20,7 +20,7 @@ pub(super) struct Envelope {
 
 impl Envelope {
     /// Checks the arguments, and returns the header block, which is empty if there are no headers.
-    pub fn headers(&self, key: Option<&str>) -> Result<Vec<u8>, Usage> {
+    pub fn headers(&self, key: Option<&str>, is_retained: bool) -> Result<Vec<u8>, Usage> {
         if !client::is_subject(self.subject.as_bytes()) {
             let subject = &self.subject;
             return Err(Usage(format!(
@@ -32,7 +32,8 @@ impl Envelope {
         }
         let fields = self.header.iter().map(|text| text.split_once(':').unwrap_or(("", "")));
         let key = key.map(|key| ("Nats-Msg-Id", key));
-        let fields = Vec::from_iter(key.into_iter().chain(fields.map(|(a, b)| (a, b.trim()))));
+        let own = key.into_iter().chain(is_retained.then_some(("Bruit-Retain", "true")));
+        let fields = Vec::from_iter(own.chain(fields.map(|(a, b)| (a, b.trim()))));
         if fields.is_empty() {
             return Ok(Vec::new());
         }

@@ -29,6 +29,10 @@ pub(super) struct Args {
     /// An idempotency key: subscribers get one message for each subject and key
     #[arg(long, requires = "message")]
     key: Option<String>,
+    /// Make it the subject's retained value, which later subscribers start with. An empty message
+    /// deletes the value
+    #[arg(long)]
+    retain: bool,
     /// Keep a byte-order mark, and carriage returns at the ends of lines
     #[arg(long, conflicts_with = "message")]
     raw: bool,
@@ -37,7 +41,7 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: Args) -> anyhow::Result<()> {
-    let headers = args.envelope.headers(args.key.as_deref())?;
+    let headers = args.envelope.headers(args.key.as_deref(), args.retain)?;
     let blank = Message::new(&args.envelope.subject, b"").with_headers(&headers);
     if args.message.is_none() && blank.header("Nats-Msg-Id").is_some() {
         return Err(Usage(

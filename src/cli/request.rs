@@ -38,7 +38,7 @@ fn parse_replies(text: &str) -> Result<u64, &'static str> {
 }
 
 pub(super) fn run(args: Args) -> anyhow::Result<()> {
-    let (subject, headers) = (&args.envelope.subject, args.envelope.headers(None)?);
+    let (subject, headers) = (&args.envelope.subject, args.envelope.headers(None, false)?);
     let (mut session, server) = args.remote.connect()?;
     let mut payload = args.message.clone().unwrap_or_default().into_vec();
     if args.message.is_none() {

@@ -96,6 +96,7 @@ fn summary(status: &Status) -> Vec<Vec<String>> {
             "cluster",
             format!("{}: {}, beacon {}", status.cluster, cluster_size(status), status.beacon),
         ),
+        ("members", members(status)),
         (
             "ports",
             listed(status.addresses.iter().map(|(name, address)| format!("{name} {address}"))),
@@ -128,6 +129,7 @@ fn summary(status: &Status) -> Vec<Vec<String>> {
                 units::span(reach)
             ),
         ),
+        ("retained", retained(status).unwrap_or_default()),
         ("clients", clients(status).unwrap_or_default()),
         ("message keys", keys_held(status).unwrap_or_default()),
         ("bans", listed(bans)),
@@ -137,6 +139,22 @@ fn summary(status: &Status) -> Vec<Vec<String>> {
     .filter(|(_, value)| !value.is_empty())
     .map(|(name, value)| vec![name.to_owned(), value])
     .collect()
+}
+
+/// How many are in each state that any is in.
+pub(super) fn members(status: &Status) -> String {
+    let counts = ["alive", "failed", "left"].into_iter().filter_map(|state| {
+        let count = status.gauges.get(&format!("members_{state}")).filter(|count| **count > 0.0)?;
+        Some(format!("{count} {state}"))
+    });
+    listed(counts)
+}
+
+fn retained(status: &Status) -> Option<String> {
+    let gauge = |name| status.gauges.get(&format!("retained_{name}")).copied();
+    let [bytes, limit] = [gauge("bytes").filter(|bytes| *bytes > 0.0)?, gauge("limit_bytes")?];
+    let [bytes, limit] = [bytes, limit].map(|bytes| units::size(bytes as usize));
+    Some(format!("{} values, in {bytes} of {limit}", units::count(gauge("values")?)))
 }
 
 fn keys_held(status: &Status) -> Option<String> {

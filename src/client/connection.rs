@@ -1,5 +1,6 @@
 //! What is known about one client.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use super::pongs::Pongs;
 use super::text::Headers;
 use super::workers::Ticket;
 use crate::gossip::Producer;
+use crate::gossip::state::Snapshot;
 use crate::io::StreamId;
 use crate::time::Tick;
 
@@ -113,6 +115,8 @@ pub(super) struct Connection {
     pub responses: Option<Box<Responses>>,
     /// Its subscriptions, hashed by sid.
     pub subscriptions: HashTable<u32>,
+    /// The retained values that its new subscriptions have yet to be sent.
+    pub snapshots: BTreeMap<u32, Box<Snapshot>>,
     /// The number of the last route that led to it.
     pub routed_in: u64,
     pub wait: Option<Wait>,
@@ -146,6 +150,7 @@ impl Connection {
             account: None,
             responses: None,
             subscriptions: HashTable::new(),
+            snapshots: BTreeMap::new(),
             routed_in: 0,
             wait: None,
             unanswered_pings: 0,

@@ -43,6 +43,8 @@ counters! {
         permission,
         /// A subscription in a queue group.
         queue_group,
+        /// A retained message that found the store full.
+        store_full,
         /// A JetStream call.
         jetstream,
         /// A subscription over a limit.

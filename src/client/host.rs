@@ -3,6 +3,7 @@
 use std::io::IoSlice;
 
 use crate::dedup::Key;
+use crate::gossip::state::Snapshot;
 use crate::gossip::{Message, Producer, PublishError};
 use crate::io::StreamId;
 
@@ -42,4 +43,8 @@ pub trait Host {
     ) -> Result<bool, PublishError>;
     /// Whether a neighbour holds all that this copy of a producer had published.
     fn is_accepted(&mut self, producer: &Producer) -> bool;
+    /// The retained values that a subscription starts with, if it is being made at this moment.
+    fn snapshot(&self, _pattern: &[u8]) -> Option<Snapshot> {
+        None
+    }
 }

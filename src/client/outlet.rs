@@ -94,7 +94,7 @@ impl Outflow {
 
     /// Whether the shard as a whole is far behind.
     #[inline]
-    fn is_tight(&self) -> bool {
+    pub fn is_tight(&self) -> bool {
         self.total() > self.limit / 2
     }
 

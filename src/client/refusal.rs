@@ -16,6 +16,8 @@ pub(super) enum Cause<'a> {
     Reply,
     Headers,
     Key,
+    StoreFull,
+    Ttl,
     QueueGroup(&'a [u8]),
     TooManySubscriptions,
 }
@@ -40,6 +42,12 @@ impl Refusal<'_> {
             Cause::Reply => (": Invalid Reply Subject".into(), &mut drops.bad_subject),
             Cause::Headers => (": Invalid Headers".into(), &mut drops.bad_headers),
             Cause::Key => (": Nats-Msg-Id is over 1024 bytes".into(), &mut drops.bad_headers),
+            Cause::StoreFull => {
+                (": the store of retained values is full".into(), &mut drops.store_full)
+            }
+            Cause::Ttl => {
+                (": Bruit-TTL must be a time from 1ms to 49d".into(), &mut drops.bad_headers)
+            }
             Cause::QueueGroup(queue) => {
                 let why = format!(" using queue {}: bruit has no queue groups", quoted(queue));
                 (why, &mut drops.queue_group)

@@ -138,6 +138,7 @@ impl Subscriptions {
         if let Ok(entry) = owner.subscriptions.find_entry(hash, |each| *each == id) {
             entry.remove();
         }
+        owner.snapshots.remove(&id);
         self.owners -= usize::from(owner.subscriptions.is_empty());
         self.free(id);
         self.rebook();

@@ -1,5 +1,6 @@
 //! What a lane counts.
 
+use super::state::{StateCounters, StateDrops};
 use crate::counters::{Count, Counters, counters};
 
 counters! {
@@ -161,6 +162,10 @@ pub struct LaneCounters {
     pub broadcast: BroadcastCounters,
     /// What broadcast dropped.
     pub broadcast_drops: BroadcastDrops,
+    /// The work of shared state, which only lane 0 does.
+    pub state: StateCounters,
+    /// What shared state dropped.
+    pub state_drops: StateDrops,
 }
 
 impl Counters for LaneCounters {
@@ -170,5 +175,7 @@ impl Counters for LaneCounters {
         self.downs.read_into(counts);
         self.broadcast.read_into(counts);
         self.broadcast_drops.read_into(counts);
+        self.state.read_into(counts);
+        self.state_drops.read_into(counts);
     }
 }

@@ -36,6 +36,8 @@ pub struct Run<'a> {
     pub hops: u8,
     /// Where the records begin. `None` for what was published on this node.
     pub position: Option<Position>,
+    /// Whether any of them may be retained.
+    pub has_values: bool,
     /// The records. The first always names its subject.
     pub records: &'a [u8],
 }
@@ -94,6 +96,12 @@ pub enum PublishError {
     /// The subject is empty, or it, the reply subject or the key is too long.
     #[error("the subject must have 1 to 1,024 bytes, and the reply subject and key at most 1,024")]
     BadField,
+    /// A retained message found the store full.
+    #[error("the store of retained values is full")]
+    StoreFull,
+    /// A retained message has a time to live that cannot be read.
+    #[error("Bruit-TTL must be a time from 1ms to 49d")]
+    BadTtl,
     /// The node is shutting down.
     #[error("the node is draining")]
     Draining,

@@ -8,9 +8,10 @@ use super::context::Context;
 use super::link::frame::{frames, protocol};
 use super::link::{LinkId, Links, Route};
 use super::membership::{Change, Membership, Net};
+use super::state::{Fetched, Replica};
 use super::{
-    Ban, Batch, Delivery, DownReason, Event, Gap, Keys, LaneCounters, LaneStatus, Message,
-    Producer, Profile, PublishError, Sockets, StreamCommand, StreamKey,
+    Ban, Batch, Delivery, DownReason, Event, Keys, LaneCounters, LaneStatus, Producer, Profile,
+    PublishError, Record, Sockets, StreamCommand, StreamKey,
 };
 use crate::io::{Outbox, SocketId};
 use crate::time::Tick;
@@ -38,6 +39,8 @@ pub struct Lane {
     links: Links,
     membership: Membership,
     broadcast: Broadcast,
+    /// Lane 0 keeps the node's shared state.
+    replica: Option<Box<Replica>>,
     /// The frames of the packet at hand that are neither the link's own nor gossip.
     inbox: Vec<u8>,
     phase: Phase,
@@ -59,8 +62,10 @@ impl Lane {
     ) -> Self {
         let mut cx = Context::new(&profile, seed, now);
         let links = Links::new(&mut cx, index, profile.clone(), &keys, sockets);
+        let state = profile.state.clone().filter(|_| index == 0);
         Self {
             index,
+            replica: state.map(|state| Box::new(Replica::new(&cx, state, &profile))),
             membership: Membership::new(&mut cx, &profile.health),
             broadcast: Broadcast::new(&cx, index, &profile, !links.filter().takes_everything()),
             links,
@@ -73,17 +78,20 @@ impl Lane {
         }
     }
 
-    /// Runs something on membership, and passes what changed on to broadcast.
+    /// Runs something on membership, and passes what changed on to the layers above.
     fn with_membership(&mut self, act: impl FnOnce(&mut Membership, &mut Net<'_>)) {
         act(&mut self.membership, &mut Net { cx: &mut self.cx, links: &mut self.links });
         while let Some(change) = self.membership.poll_change() {
             match change {
-                Change::Up(id) => self
-                    .links
-                    .get(id)
-                    .into_iter()
-                    .for_each(|link| self.broadcast.add_peer(&mut self.cx, id, link)),
-                Change::Down(id) => self.broadcast.remove_peer(&mut self.cx, id),
+                Change::Up(id) => {
+                    let Some(link) = self.links.get(id) else { continue };
+                    self.broadcast.add_peer(&mut self.cx, id, link);
+                    self.replica.iter_mut().for_each(|it| it.add_peer(&self.cx, &self.links, id));
+                }
+                Change::Down(id) => {
+                    self.broadcast.remove_peer(&mut self.cx, id);
+                    self.replica.iter_mut().for_each(|it| it.remove_peer(&self.cx, id));
+                }
                 Change::Outage => self.broadcast.report_outage(),
             }
         }
@@ -193,7 +201,10 @@ impl Lane {
                     membership.handle_frame(net, link, frame.body)
                 }),
                 protocol::TREE => self.broadcast.handle_signals(&mut self.cx, link, frame.body),
-                protocol::PROBE_SEEN => {}
+                protocol::STATE if let Some(replica) = &mut self.replica => {
+                    replica.handle_frame(&mut self.cx, link, frame.body)
+                }
+                protocol::STATE | protocol::PROBE_SEEN => {}
                 _ => self.cx.counters.link_drops.unknown_frame += 1,
             }
         }
@@ -241,6 +252,7 @@ impl Lane {
             self.tick_at = Tick::from_nanos((now.as_nanos() / interval + 1) * interval);
             self.with_membership(Membership::tick);
             self.broadcast.tick(&mut self.cx);
+            self.replica.iter_mut().for_each(|it| it.tick(&mut self.cx, &self.links));
         }
         self.links.handle_timeout(now);
         self.broadcast.handle_timeout(&mut self.cx);
@@ -249,16 +261,17 @@ impl Lane {
     /// When the lane next needs a turn. It is in the past while the outbox was too small.
     #[inline]
     pub fn poll_timeout(&self) -> Tick {
-        self.tick_at.min(self.links.poll_timeout()).min(self.broadcast.poll_timeout())
+        let state = self.replica.as_ref().map_or(Tick::NEVER, |it| it.poll_timeout());
+        self.tick_at.min(state).min(self.links.poll_timeout()).min(self.broadcast.poll_timeout())
     }
 
     /// Publishes a message. The lane does not deliver it to its own node.
     #[inline]
-    pub fn publish(
+    pub fn publish<'a>(
         &mut self,
         now: Tick,
         producer: &mut Producer,
-        message: &Message<'_>,
+        message: impl Into<Record<'a>>,
     ) -> Result<(), PublishError> {
         self.publish_as(now, 0, producer, message)
     }
@@ -272,12 +285,12 @@ impl Lane {
 
     /// Publishes as one of many made-up origins, for the load generator. Origin zero is this node.
     #[inline]
-    pub(crate) fn publish_as(
+    pub(crate) fn publish_as<'a>(
         &mut self,
         now: Tick,
         origin: usize,
         producer: &mut Producer,
-        message: &Message<'_>,
+        message: impl Into<Record<'a>>,
     ) -> Result<(), PublishError> {
         self.advance(now);
         if self.phase != Phase::Running {
@@ -307,23 +320,30 @@ impl Lane {
         self.broadcast.poll_deliveries(&mut self.cx, true, take);
     }
 
-    /// Stands in for `poll_deliveries` on a node without subscribers, and reads no message that it
-    /// can pass over. Gaps are still given to `note`.
+    /// Stands in for `poll_deliveries` on a node without subscribers. It offers gaps and streams that
+    /// have retained messages, and reads no other message that it can pass over.
     #[inline]
-    pub fn skip_deliveries(&mut self, now: Tick, mut note: impl FnMut(&Gap)) {
+    pub fn poll_values(&mut self, now: Tick, take: impl FnMut(Delivery<'_>) -> bool) {
         self.advance(now);
-        self.broadcast.poll_deliveries(&mut self.cx, false, |delivery| {
-            if let Delivery::Gap(gap) = delivery {
-                note(gap);
-            }
-            true
-        });
+        self.broadcast.poll_deliveries(&mut self.cx, false, take);
+    }
+
+    /// Retained values that have come by reconciliation. Ask again once they have been applied.
+    #[inline]
+    pub fn poll_fetched(&mut self) -> Option<Fetched> {
+        self.replica.as_mut()?.poll_fetched()
+    }
+
+    /// The member list, on the lane that keeps it.
+    pub(crate) fn replica(&self) -> Option<&Replica> {
+        self.replica.as_deref()
     }
 
     /// Writes what the links may send now.
     pub fn poll_transmit(&mut self, now: Tick, outbox: &mut Outbox) {
         self.advance(now);
         self.broadcast.flush(&mut self.cx);
+        self.replica.iter_mut().for_each(|it| it.flush(&mut self.cx, &mut self.links));
         if self.phase == Phase::Flushing && self.hand_over() {
             self.phase = Phase::Leaving;
             self.with_membership(Membership::leave);
@@ -343,6 +363,7 @@ impl Lane {
             self.links.tend(&mut self.cx, id);
             if let Some(link) = self.links.get_mut(id) {
                 self.broadcast.exchange(&mut self.cx, id, link);
+                self.replica.iter_mut().for_each(|it| it.exchange(&mut self.cx, id, link));
             }
             let mut outlet = self.broadcast.outlet(id);
             let has_room = self.links.transmit(&mut self.cx, id, outbox, &mut outlet);
@@ -365,6 +386,7 @@ impl Lane {
                 .copied()
         };
         self.broadcast.hand_over(&mut self.cx, in_flight)
+            && self.replica.as_ref().is_none_or(|it| it.has_said_farewell(self.cx.now))
             && !(self.membership.expects_peers() && self.broadcast.is_sole_keeper(self.cx.now))
     }
 
@@ -394,6 +416,7 @@ impl Lane {
         self.advance(now);
         if self.phase == Phase::Running {
             (self.phase, self.tick_at) = (Phase::Flushing, now);
+            self.replica.iter_mut().for_each(|it| it.leave(now));
         }
     }
 

@@ -3,6 +3,11 @@
 //! A record is a flags byte followed by the fields that the flags name. A subject that repeats the
 //! one before it is left out, so a 64 B payload in a run costs 67 B.
 
+use std::ops::Deref;
+
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
 /// The longest subject, and the longest reply subject. A subject always fits a message's first piece.
 pub const MAX_SUBJECT: usize = 1024;
 /// The longest key.
@@ -15,7 +20,8 @@ const HAS_HEADERS: u8 = 1 << 3;
 const LONG_PAYLOAD: u8 = 1 << 4;
 /// Stands alone, before a count of messages that a filter or a hook left out.
 const OMITTED: u8 = 1 << 5;
-/// Each of these bits names a field of a later release, which is passed on unread.
+const HAS_STAMP: u8 = 1 << 6;
+/// Each of these bits names a field with a 2-byte length. One of a later release is passed on unread.
 const LATER_FIELDS: u8 = !(OMITTED - 1);
 
 /// What a publisher sends and a subscriber gets. An empty field is an absent one.
@@ -53,23 +59,86 @@ impl<'a> Message<'a> {
         self.headers.len() + self.payload.len()
     }
 
-    /// The length of the record that [`Message::write_record`] writes.
+    /// See [`Record::len`].
     #[inline]
     pub(crate) fn record_len(&self, with_subject: bool) -> usize {
+        Record::from(self).len(with_subject)
+    }
+
+    /// See [`Record::write`].
+    #[inline]
+    pub(crate) fn write_record(&self, with_subject: bool, out: &mut Vec<u8>) {
+        Record::from(self).write(with_subject, out);
+    }
+}
+
+/// What makes a message a retained one: its place among the writes to its subject, and how long it lasts.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Stamp {
+    pub(super) clock: U64,
+    pub(super) life: U16,
+    pub(super) home: U32,
+    pub(super) ttl_ms: U32,
+}
+
+impl Stamp {
+    #[inline]
+    pub(super) fn new(clock: u64, life: u16, home: u32, ttl_ms: u32) -> Self {
+        Self { clock: clock.into(), life: life.into(), home: home.into(), ttl_ms: ttl_ms.into() }
+    }
+}
+
+/// A message, with what its node has added for other nodes.
+#[derive(Clone, Copy, Debug)]
+pub struct Record<'a> {
+    /// The message.
+    pub message: &'a Message<'a>,
+    /// There is one if it is retained.
+    pub stamp: Option<&'a Stamp>,
+}
+
+impl<'a> From<&'a Message<'a>> for Record<'a> {
+    #[inline]
+    fn from(message: &'a Message<'a>) -> Self {
+        Self { message, stamp: None }
+    }
+}
+
+impl<'a> Deref for Record<'a> {
+    type Target = Message<'a>;
+
+    #[inline]
+    fn deref(&self) -> &Message<'a> {
+        self.message
+    }
+}
+
+impl Record<'_> {
+    /// How much [`Record::write`] writes.
+    #[inline]
+    pub(crate) fn len(&self, with_subject: bool) -> usize {
         let field = |prefix, bytes: &[u8]| if bytes.is_empty() { 0 } else { prefix + bytes.len() };
         let subject = if with_subject { 2 + self.subject.len() } else { 0 };
         let payload = if self.is_long() { 4 } else { 2 } + self.payload.len();
-        1 + subject + field(2, self.reply) + field(2, self.key) + field(4, self.headers) + payload
+        let stamp = self.stamp.map_or(0, |stamp| 2 + size_of_val(stamp));
+        1 + stamp
+            + subject
+            + field(2, self.reply)
+            + field(2, self.key)
+            + field(4, self.headers)
+            + payload
     }
 
     /// Appends the record. Leave the subject out only if it repeats that of the record before.
     #[inline]
-    pub(crate) fn write_record(&self, with_subject: bool, out: &mut Vec<u8>) {
+    pub(crate) fn write(&self, with_subject: bool, out: &mut Vec<u8>) {
         let flag = |bit, is_set| if is_set { bit } else { 0 };
         let flags = flag(HAS_SUBJECT, with_subject)
             | flag(HAS_REPLY, !self.reply.is_empty())
             | flag(HAS_KEY, !self.key.is_empty())
             | flag(HAS_HEADERS, !self.headers.is_empty())
+            | flag(HAS_STAMP, self.stamp.is_some())
             | flag(LONG_PAYLOAD, self.is_long());
         out.push(flags);
         let mut write = |is_present: bool, is_long: bool, field: &[u8]| {
@@ -87,6 +156,9 @@ impl<'a> Message<'a> {
         write(flags & HAS_REPLY != 0, false, self.reply);
         write(flags & HAS_KEY != 0, false, self.key);
         write(flags & HAS_HEADERS != 0, true, self.headers);
+        if let Some(stamp) = self.stamp {
+            write(true, false, stamp.as_bytes());
+        }
         write(true, self.is_long(), self.payload);
     }
 
@@ -150,19 +222,28 @@ pub struct Messages<'a> {
     next_number: u64,
     /// The flags of the last record, and all that follows its subject.
     last: (u8, &'a [u8]),
+    /// The last stamp that any record had.
+    stamp: &'a [u8],
 }
 
 impl<'a> Messages<'a> {
     /// Reads `records`, whose first message is number `first_number` of its stream.
     #[inline]
     pub(crate) fn new(records: &'a [u8], first_number: u64) -> Self {
-        Self { rest: records, subject: &[], next_number: first_number, last: (0, &[]) }
+        Self { rest: records, subject: &[], next_number: first_number, last: (0, &[]), stamp: &[] }
     }
 
     /// The number of the message that was read last.
     #[inline]
     pub(crate) fn number(&self) -> u64 {
         self.next_number.wrapping_sub(1)
+    }
+
+    /// The stamp of the message that was read last.
+    #[inline]
+    pub(crate) fn stamp(&self) -> Option<&'a Stamp> {
+        let stamp = Some(self.stamp).filter(|_| self.last.0 & HAS_STAMP != 0)?;
+        Stamp::ref_from_prefix(stamp).ok().map(|(stamp, _)| stamp)
     }
 
     /// Reads to the end. If a record is malformed, returns the number that it would have had.
@@ -214,8 +295,12 @@ impl<'a> Messages<'a> {
             message.headers = self.field(true)?;
         }
         if flags & LATER_FIELDS != 0 {
-            (0..(flags & LATER_FIELDS).count_ones())
-                .try_for_each(|_| self.field(false).map(drop))?;
+            for bit in [1 << 5, HAS_STAMP, 1 << 7].into_iter().filter(|bit| flags & bit != 0) {
+                let field = self.field(false)?;
+                if bit == HAS_STAMP {
+                    self.stamp = field;
+                }
+            }
         }
         message.payload = self.field(flags & LONG_PAYLOAD != 0)?;
         self.next_number = self.next_number.wrapping_add(1);

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::broadcast::{Budget, LaneRates};
 use super::link::Bottleneck;
-use super::{Config, Identity, NodeId, Role};
+use super::{Config, Identity, NodeId, Role, State};
 use crate::health;
 
 /// A node as its lanes know it. Each lane gets a clone; clones share the retention budget, the
@@ -28,6 +28,8 @@ pub struct Profile {
     pub receive_buffer: usize,
     /// Whether frames from peers must pass a [`Screen`](super::Screen).
     pub is_screened: bool,
+    /// The member list and retained values, if the node keeps them.
+    pub state: Option<State>,
     /// The versions of the link protocol to offer. Tests pose as another release with it.
     #[doc(hidden)]
     pub versions: std::ops::RangeInclusive<u8>,
@@ -49,6 +51,7 @@ impl Profile {
             client_address: None,
             receive_buffer: usize::MAX,
             is_screened: false,
+            state: None,
             versions: super::link::VERSIONS,
             bottlenecks: Arc::default(),
         }

@@ -43,8 +43,11 @@ impl Port {
             let wake = Arc::new(move || waker.wake());
             let server = Server::new(config, shared.clone(), shard, access.clone(), wake);
             let listeners = std::mem::take(&mut listeners);
-            site.shards
-                .install(shard, Clients::new(server, listeners, websocket, site.budget.limit()));
+            let id = site.profile.identity.id();
+            site.shards.install(
+                shard,
+                Clients::new(id, server, listeners, websocket, site.budget.limit()),
+            );
         }
         Ok(Some(port))
     }

@@ -24,6 +24,8 @@ pub struct Config {
     pub gossip: gossip::Config,
     /// How failed neighbours are detected.
     pub health: health::Config,
+    /// The member list and retained values.
+    pub state: gossip::state::Config,
     /// The NATS port.
     #[cfg(feature = "client")]
     pub client: client::Config,
@@ -94,6 +96,7 @@ impl Config {
             ("I/O", &mut self.io),
             ("Gossip", &mut self.gossip),
             ("Failure detection", &mut self.health),
+            ("Members and retained values", &mut self.state),
             #[cfg(feature = "client")]
             ("Clients", &mut self.client),
             #[cfg(feature = "dht")]
@@ -107,6 +110,7 @@ impl Config {
     pub fn check(&self) -> Result<(), Invalid> {
         self.clone().groups().iter().try_for_each(|(_, group)| group.check_ranges())?;
         self.gossip.validate()?;
+        self.state.validate()?;
         self.node.check_addresses()?;
         #[cfg(feature = "client")]
         self.client.validate()?;

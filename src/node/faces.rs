@@ -24,6 +24,7 @@ pub(super) struct Site<'a> {
 /// The settings that a reload applies. Any other needs a restart.
 pub(super) const RELOADABLE: &[&str] = &[
     "seed",
+    "tag",
     "key_file",
     "gateway",
     "gateway_key_file",

@@ -14,6 +14,7 @@ mod faces;
 mod probe;
 mod report;
 mod secrets;
+mod shared;
 mod start;
 
 use std::path::PathBuf;
@@ -25,6 +26,7 @@ use std::time::Duration;
 pub use crate::client::{ClientStatus, Volume};
 pub use crate::counters::Count;
 use crate::dedup;
+pub use crate::gossip::state::{Member, MemberEvent, MemberState};
 use crate::gossip::{Ban, Keyring, Keys, NodeId};
 pub use crate::gossip::{Bearer, LaneStatus, LinkStatus};
 pub use crate::settings::HostPort;
@@ -95,6 +97,7 @@ pub struct Node {
     lookup: Lookup,
     recent_keys: Arc<dedup::Table>,
     api: api::Api,
+    shared: crate::gossip::State,
     #[cfg(feature = "ledger")]
     ledger: Option<Ledger>,
     is_draining: AtomicBool,
@@ -207,7 +210,7 @@ impl Node {
         })
     }
 
-    /// Reads the key and credential files again, and takes over the seeds and gateways of `config`.
+    /// Reads the key and credential files again, and takes over the seeds, gateways and tags of `config`.
     /// If any of that is wrong, nothing changes. Returns the changed settings that need a restart.
     pub fn reload(&self, config: &Config) -> Result<Vec<&'static str>, Error> {
         config.check()?;
@@ -227,6 +230,7 @@ impl Node {
         }
         state.keys = contacts.keys.clone();
         self.shards.set_contacts(contacts)?;
+        self.shared.set_tags(config.state.tags().unwrap_or_default());
         let mut changed = state.config.differences(config);
         changed.retain(|name| !faces::RELOADABLE.contains(name));
         Ok(changed)

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::api::Api;
 use super::config::{NodeConfig, is_loopback};
 use super::faces::{Faces, Site};
-use super::{Addresses, Config, Error, HostPort, Node, State, secrets};
+use super::{Addresses, Config, Error, HostPort, Node, State, secrets, shared};
 use crate::budget::Budget;
 use crate::dedup::Table;
 use crate::gossip::{Identity, Message, NodeId, Profile};
@@ -81,6 +81,8 @@ impl Builder {
         profile.is_screened = hook.is_some();
 
         let mut builder = shard::Builder::new(&cpus, &config.io)?;
+        let shared = shared::start(&profile, &config, builder.wakers().swap_remove(0));
+        profile.state = Some(shared.clone());
         let mut addresses =
             Addresses { listen: port.address, client: None, websocket: None, dht: None, dlt: None };
         let affordable = || Budget::affordable(config.gossip.retention_bytes.0);
@@ -108,6 +110,7 @@ impl Builder {
             port,
             dial_from: own.dial_from(),
             profile,
+            state: shared.clone(),
             contacts,
             recent_keys: recent_keys.clone(),
             hook,
@@ -122,6 +125,7 @@ impl Builder {
         Ok(Node {
             id,
             api,
+            shared,
             addresses,
             shards,
             lookup,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::gossip::{Delivery, Gap, Message, Messages, NodeId, Position, Run};
+use crate::gossip::{Delivery, Gap, Message, Messages, NodeId, Position, Record, Run};
 
 /// A buffer that a huge message has stretched beyond this is not kept.
 const MAX_SPARE_BYTES: usize = 4 << 20;
@@ -16,10 +16,19 @@ pub(crate) struct Batch {
     subject: Option<Range<usize>>,
     /// The position of a message that would continue the last run.
     next: Option<Position>,
+    /// The number of its shard's last retained write, if it carries any.
+    pub last_write: Option<u64>,
 }
 
 enum Entry {
-    Run { origin: NodeId, hops: u8, position: Option<Position>, start: usize, end: usize },
+    Run {
+        origin: NodeId,
+        hops: u8,
+        position: Option<Position>,
+        has_values: bool,
+        start: usize,
+        end: usize,
+    },
     Gap(Box<Gap>),
 }
 
@@ -39,6 +48,7 @@ impl Batch {
         self.records.clear();
         self.records.shrink_to(MAX_SPARE_BYTES);
         self.entries.clear();
+        self.last_write = None;
         self.subject = None;
     }
 
@@ -52,10 +62,10 @@ impl Batch {
     pub fn push(&mut self, delivery: Delivery<'_>, mark: u8) {
         let entry = match delivery {
             Delivery::Gap(gap) => Entry::Gap(Box::new(*gap)),
-            Delivery::Run(Run { origin, hops, position, records }) => {
+            Delivery::Run(Run { origin, hops, position, has_values, records }) => {
                 let start = self.records.len();
                 self.records.extend_from_slice(records);
-                Entry::Run { origin, hops, position, start, end: self.records.len() }
+                Entry::Run { origin, hops, position, has_values, start, end: self.records.len() }
             }
         };
         self.entries.push((entry, mark));
@@ -64,14 +74,14 @@ impl Batch {
 
     /// Adds one message, to the last run if it continues that.
     #[inline]
-    pub fn push_message(
+    pub fn push_message<'a>(
         &mut self,
         origin: NodeId,
         position: Option<Position>,
-        message: &Message<'_>,
+        message: impl Into<Record<'a>>,
         mark: u8,
     ) {
-        let start = self.records.len();
+        let (start, message) = (self.records.len(), message.into());
         let subject = match (self.entries.last(), &self.subject) {
             (Some((Entry::Run { origin: from, .. }, marked)), Some(subject))
                 if (*from, self.next, *marked) == (origin, position, mark) =>
@@ -79,18 +89,20 @@ impl Batch {
                 Some(&self.records[subject.clone()])
             }
             _ => {
-                let run = Entry::Run { origin, hops: 0, position, start, end: start };
+                let run =
+                    Entry::Run { origin, hops: 0, position, has_values: false, start, end: start };
                 self.entries.push((run, mark));
                 None
             }
         };
         self.next = position.map(|it| Position { number: it.number.wrapping_add(1), ..it });
         let is_new_subject = subject != Some(message.subject);
-        message.write_record(is_new_subject, &mut self.records);
+        message.write(is_new_subject, &mut self.records);
         if is_new_subject {
-            self.subject = Some(subject_of(start, message));
+            self.subject = Some(subject_of(start, &message));
         }
-        if let Some((Entry::Run { end, .. }, _)) = self.entries.last_mut() {
+        if let Some((Entry::Run { end, has_values, .. }, _)) = self.entries.last_mut() {
+            *has_values |= message.stamp.is_some();
             *end = self.records.len();
         }
     }
@@ -107,9 +119,13 @@ impl Batch {
         let (entry, mark) = self.entries.get(index)?;
         let delivery = match *entry {
             Entry::Gap(ref gap) => Delivery::Gap(gap),
-            Entry::Run { origin, hops, position, start, end } => {
-                Delivery::Run(Run { origin, hops, position, records: &self.records[start..end] })
-            }
+            Entry::Run { origin, hops, position, has_values, start, end } => Delivery::Run(Run {
+                origin,
+                hops,
+                position,
+                has_values,
+                records: &self.records[start..end],
+            }),
         };
         Some((delivery, *mark))
     }

@@ -13,15 +13,17 @@ use super::events::EventLog;
 use super::greeter::Greeter;
 use super::keys::KeyFilter;
 use super::lanes::{Contacts, Lanes};
+use super::members::Members;
 use super::owners::Owners;
 use super::remote::{Mailbox, Shards};
+use super::retained::Retained;
 use super::router::Router;
 use super::screen::{Hook, Screener};
 use super::service::Service;
 use super::switch::Switch;
 use super::{Clock, Command, OUTBOX_BYTES, OUTBOX_TRAINS, Shard, bus};
 use crate::dedup::Table;
-use crate::gossip::{Lane, Profile, Sockets};
+use crate::gossip::{Lane, Profile, Sockets, State};
 use crate::io::{self, Error, Outbox, Setup, SocketId, Udp, Waker, socket};
 
 /// What the shards need in order to run their lanes.
@@ -31,6 +33,8 @@ pub(crate) struct Gossip {
     /// The address that lanes dial from.
     pub dial_from: IpAddr,
     pub profile: Profile,
+    /// The same as the profile's.
+    pub state: State,
     pub contacts: Contacts,
     pub recent_keys: Arc<Table>,
     pub hook: Option<Hook>,
@@ -112,7 +116,7 @@ impl Builder {
 
     /// Returns once every shard runs. If one cannot, none is left running.
     pub fn start(mut self, gossip: Gossip) -> Result<Shards, Error> {
-        let Gossip { port, profile, contacts, hook, .. } = gossip;
+        let Gossip { port, profile, state, contacts, hook, .. } = gossip;
         let lane_count = profile.config.lanes;
         self.plan_lanes(port.udp, lane_count, gossip.dial_from)?;
         #[cfg(feature = "xdp")]
@@ -136,6 +140,7 @@ impl Builder {
                 hook.clone().map(|hook| Screener::start(hook, plan.lanes.len(), setup.waker()));
             let lanes = Lanes::new(
                 plan.lanes.iter().map(lane).collect(),
+                state.clone(),
                 contacts.clone(),
                 screener.transpose().map_err(no_thread)?,
                 shards.ready_lanes.clone(),
@@ -143,12 +148,14 @@ impl Builder {
                 gossip.dial_from,
             );
             let keys = KeyFilter::new(recent_keys.clone());
+            let retained = Retained::new(state.values().clone(), shard, wakers.len());
             let router = Router {
                 shard,
                 now,
                 outbox: Outbox::new(OUTBOX_BYTES, OUTBOX_TRAINS),
                 owners: plan.owners,
-                switch: Switch::new(profile.identity.id(), shard, lanes, keys, port),
+                switch: Switch::new(profile.identity.id(), shard, lanes, keys, retained, port),
+                members: Members::new(&state, &profile, shard, setup.waker(), log.clone()),
                 greeter: Greeter::new(gossip.greeting_timeout, gossip.max_greetings),
                 services: plan.services,
                 mailboxes: shards.mailboxes.clone(),

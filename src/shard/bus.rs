@@ -89,6 +89,12 @@ impl Port {
         }
     }
 
+    /// Whether there is any other shard.
+    #[inline]
+    pub fn is_shared(&self) -> bool {
+        self.outgoing.len() > 1
+    }
+
     /// Whether any other shard has subscribers.
     #[inline]
     pub fn has_audience(&self) -> bool {
@@ -132,7 +138,9 @@ impl Port {
         content.exchange_buffer(self.buffers.take());
         std::mem::swap(content, &mut self.open);
         let for_self = u64::from(std::mem::take(&mut self.is_open_for_self)) << self.shard;
-        let audience = self.audience() | for_self;
+        // A shard must know which retained writes have passed it, for its next subscriber's sake.
+        let others = if batch.last_write.is_some() { !(1 << self.shard) } else { self.audience() };
+        let audience = others | for_self;
         for (shard, ring) in self.outgoing.iter_mut().enumerate() {
             if audience & (1 << shard) != 0 {
                 let is_pushed = ring.push(batch.clone()).is_ok();

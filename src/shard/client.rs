@@ -1,5 +1,6 @@
 //! Runs the NATS protocol on a shard.
 
+use std::collections::BTreeMap;
 use std::io::IoSlice;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
@@ -8,7 +9,8 @@ use super::{Context, Published, Service, ShardReport};
 use crate::client::{Access, Host, Incident, Server, Wires};
 use crate::counters::Counters;
 use crate::dedup::Key;
-use crate::gossip::{self, Gap, Message, NodeId, Producer, PublishError, Role, Run};
+use crate::gossip::state::{Member, MemberEvent, MemberState, Snapshot};
+use crate::gossip::{Gap, Message, NodeId, Producer, PublishError, Run};
 use crate::io::{Event, StreamId, Streams};
 use crate::time::Tick;
 
@@ -25,12 +27,15 @@ pub(crate) struct Clients {
     websocket: Option<SocketAddr>,
     /// The most that the kernel should hold for a client beyond what is on the wire.
     unsent_limit: usize,
-    /// The neighbours that advertise a client address, on each lane.
-    neighbours: Vec<(u8, NodeId, String)>,
+    id: NodeId,
+    /// The client addresses that other members advertise, and whether the server has yet to be told.
+    failover: BTreeMap<NodeId, String>,
+    has_new_failover: bool,
 }
 
 impl Clients {
     pub fn new(
+        id: NodeId,
         server: Server,
         listeners: Vec<TcpListener>,
         websocket: Option<SocketAddr>,
@@ -38,7 +43,8 @@ impl Clients {
     ) -> Self {
         // A control group is charged for socket buffers too, which grow to megabytes each.
         let unsent_limit = (budget / 2048).clamp(64 << 10, 1 << 20);
-        Self { server, listeners, websocket, unsent_limit, neighbours: Vec::new() }
+        let (failover, has_new_failover) = Default::default();
+        Self { server, listeners, websocket, unsent_limit, id, failover, has_new_failover }
     }
 
     fn is_websocket(&self, socket: &TcpStream) -> bool {
@@ -89,6 +95,11 @@ impl Service for Clients {
     }
 
     fn turn(&mut self, cx: &mut Context<'_>) -> Tick {
+        if std::mem::take(&mut self.has_new_failover) {
+            // When they do not all fit, each relay names those that follow it, which spreads clients out.
+            let addresses = self.failover.range(self.id..).chain(self.failover.range(..self.id));
+            self.server.set_neighbours(addresses.map(|(_, address)| address.as_str()));
+        }
         let next = self.server.turn(cx.now, cx);
         for Incident { is_closed, address: client, user, reason } in self.server.take_incidents() {
             let user = Some(&*user).filter(|user| !user.is_empty());
@@ -117,13 +128,19 @@ impl Service for Clients {
         self.server.handle_gap(now, streams, gap);
     }
 
-    fn handle_lane_event(&mut self, lane: u8, event: &gossip::Event) {
-        let (gossip::Event::Up(peer) | gossip::Event::Down(peer, _)) = event else { return };
-        self.neighbours.retain(|(its_lane, id, _)| (*its_lane, *id) != (lane, peer.id));
-        if matches!(event, gossip::Event::Up(_)) && peer.role == Role::Member {
-            self.neighbours.extend(peer.client_address.clone().map(|at| (lane, peer.id, at)));
-        }
-        self.server.set_neighbours(self.neighbours.iter().map(|(.., address)| address.as_str()));
+    fn handle_member(
+        &mut self,
+        now: Tick,
+        streams: &mut Streams,
+        event: MemberEvent,
+        member: &Member,
+    ) {
+        let is_other = member.id != self.id && member.state == MemberState::Alive;
+        self.has_new_failover |= match member.client_address.clone().filter(|_| is_other) {
+            Some(address) => self.failover.insert(member.id, address) != member.client_address,
+            None => self.failover.remove(&member.id).is_some(),
+        };
+        self.server.handle_member(now, streams, event, member);
     }
 
     fn drain(&mut self, cx: &mut Context<'_>, deadline: Tick) {
@@ -214,5 +231,9 @@ impl Host for Context<'_> {
     #[inline]
     fn is_accepted(&mut self, producer: &Producer) -> bool {
         Context::is_accepted(self, producer)
+    }
+
+    fn snapshot(&self, pattern: &[u8]) -> Option<Snapshot> {
+        Context::snapshot(self, pattern)
     }
 }

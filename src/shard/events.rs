@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tracing::{debug, info, warn};
 
+use crate::gossip::state::{Member, MemberEvent};
 use crate::gossip::{DownReason, Event, Gap, Role};
 use crate::time::Tick;
 
@@ -75,6 +76,7 @@ pub(super) struct EventLog {
     refusals: Allowance,
     failed_dials: Allowance,
     gaps: Allowance,
+    members: Allowance,
     recent: Arc<Mutex<Recent>>,
 }
 
@@ -116,6 +118,24 @@ impl EventLog {
                 warn!(%address, reason, "cannot reach a seed or gateway");
             }
             _ => {}
+        }
+    }
+
+    pub fn member(&mut self, now: Tick, event: MemberEvent, member: &Member) {
+        let (name, id, address) = (member.name.as_str(), member.id, member.address);
+        match event {
+            _ if !self.members.take(now) => {}
+            MemberEvent::Join => info!(name, member = %id, %address, "member joined"),
+            MemberEvent::Leave => info!(name, member = %id, %address, "member left"),
+            MemberEvent::Fail => warn!(name, member = %id, %address, "member failed"),
+            MemberEvent::Update => info!(name, member = %id, %address, "member updated"),
+        }
+    }
+
+    pub fn namesake(&mut self, now: Tick, Member { name, id, address, .. }: &Member) {
+        if self.members.take(now) {
+            let name = name.as_str();
+            warn!(name, member = %id, %address, "another member has this node's name: set --name");
         }
     }
 

@@ -12,11 +12,13 @@ use super::events::EventLog;
 use super::names::Names;
 use super::owners::{Owner, Owners};
 use super::report::ShardReport;
-use super::screen::Screener;
+use super::screen::{Screener, Work};
 use super::service::{LaneSlot, Service};
 use crate::counters::Counters;
+use crate::gossip::state::{Fetched, Replica};
 use crate::gossip::{
-    self, Ban, Delivery, Keys, Lane, Message, Producer, PublishError, StreamCommand, StreamKey,
+    self, Ban, Delivery, Keys, Lane, Producer, PublishError, Record, State, StreamCommand,
+    StreamKey,
 };
 use crate::io::{Driver, Event, Outbox, SocketId, Streams};
 use crate::time::Tick;
@@ -54,6 +56,11 @@ pub(super) struct Lanes {
     bans: Vec<(Ban, Tick)>,
     next_unban: Tick,
     screener: Option<Screener>,
+    /// On the shard that has lane 0.
+    state: Option<State>,
+    /// Fetched values that have passed the hook, and whether some are with it.
+    screened: Option<Fetched>,
+    is_screening: bool,
     /// A bit for each of the node's lanes that is ready.
     ready: Arc<AtomicU64>,
     log: EventLog,
@@ -64,6 +71,7 @@ pub(super) struct Lanes {
 impl Lanes {
     pub fn new(
         lanes: Vec<(u8, Lane)>,
+        state: State,
         contacts: Contacts,
         screener: Option<Screener>,
         ready: Arc<AtomicU64>,
@@ -92,6 +100,9 @@ impl Lanes {
             bans: Vec::new(),
             next_unban: Tick::NEVER,
             screener,
+            state: slots[0].map(|_| state),
+            screened: None,
+            is_screening: false,
             ready,
             log,
             failed_dials: Vec::new(),
@@ -130,7 +141,7 @@ impl Lanes {
         &mut self,
         now: Tick,
         producer: &mut Producer,
-        message: &Message<'_>,
+        message: Record<'_>,
     ) -> Result<(), PublishError> {
         let driven = self.touch(LaneSlot(producer.lane));
         let result = driven.lane.publish(now, producer, message);
@@ -233,8 +244,16 @@ impl Lanes {
             let bans = std::mem::take(&mut self.bans);
             self.set_bans(now, bans);
         }
-        while let Some((slot, batch)) = self.screener.as_ref().and_then(Screener::poll) {
-            self.touch(slot).lane.handle_screened(now, batch);
+        while let Some(work) = self.screener.as_ref().and_then(Screener::poll) {
+            match work {
+                Work::Frames(slot, batch) => self.touch(slot).lane.handle_screened(now, batch),
+                Work::Values(fetched) => {
+                    (self.screened, self.is_screening) = (Some(fetched), false)
+                }
+            }
+        }
+        if self.state.as_ref().is_some_and(State::has_mail) {
+            self.touch(LaneSlot(0));
         }
         for driven in &mut self.driven {
             if driven.due <= now && driven.lane.poll_timeout() <= now {
@@ -243,9 +262,15 @@ impl Lanes {
         }
     }
 
-    /// Offers each lane's deliveries until `take` returns false.
+    /// Offers each lane's deliveries until `take` returns false. Without an audience, those are
+    /// only what the store of retained values may need.
     #[inline]
-    pub fn poll_deliveries(&mut self, now: Tick, mut take: impl FnMut(Delivery<'_>) -> bool) {
+    pub fn poll_deliveries(
+        &mut self,
+        now: Tick,
+        has_audience: bool,
+        mut take: impl FnMut(Delivery<'_>) -> bool,
+    ) {
         // When room is short, the lanes take turns at being first.
         self.first_to_deliver = (self.first_to_deliver + 1) % self.driven.len();
         let (last, first) = self.driven.split_at_mut(self.first_to_deliver);
@@ -255,28 +280,42 @@ impl Lanes {
                 continue;
             }
             let (log, mut is_refused) = (&mut self.log, false);
-            driven.lane.poll_deliveries(now, |delivery| {
+            let offer = |delivery: Delivery<'_>| {
                 has_room = has_room && take(delivery);
                 if let (true, Delivery::Gap(gap)) = (has_room, delivery) {
                     log.gap(now, gap);
                 }
                 is_refused = !has_room;
                 has_room
-            });
+            };
+            if has_audience {
+                driven.lane.poll_deliveries(now, offer);
+            } else {
+                driven.lane.poll_values(now, offer);
+            }
             driven.has_deliveries = is_refused;
             driven.due = Tick::ZERO;
         }
     }
 
-    /// Lets each lane's deliveries go, since nobody subscribes.
+    /// The next values that reconciliation has brought, once they have passed any hook.
     #[inline]
-    pub fn skip_deliveries(&mut self, now: Tick) {
-        for driven in
-            self.driven.iter_mut().filter(|driven| driven.due <= now || driven.has_deliveries)
-        {
-            driven.lane.skip_deliveries(now, |gap| self.log.gap(now, gap));
-            (driven.has_deliveries, driven.due) = (false, Tick::ZERO);
+    pub fn poll_fetched(&mut self) -> Option<Fetched> {
+        if self.state.is_none() || self.is_screening {
+            return None;
         }
+        let screened = self.screened.take();
+        let Some(fetched) = self.driven[0].lane.poll_fetched() else { return screened };
+        self.touch(LaneSlot(0));
+        let Some(screener) = &self.screener else { return Some(fetched) };
+        screener.submit(Work::Values(fetched));
+        self.is_screening = true;
+        screened
+    }
+
+    /// The member list, on the shard that has lane 0.
+    pub fn replica(&self) -> Option<&Replica> {
+        self.driven[0].lane.replica()
     }
 
     /// Whether a lane holds deliveries that found no room.
@@ -373,7 +412,7 @@ impl Lanes {
         let driven = &mut self.driven[usize::from(slot.0)];
         if let Some(screener) = &self.screener {
             while let Some(batch) = driven.lane.poll_unscreened() {
-                screener.submit(slot, batch);
+                screener.submit(Work::Frames(slot, batch));
             }
         }
         if driven.is_ready != driven.lane.is_ready() {

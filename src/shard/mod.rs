@@ -16,10 +16,12 @@ mod events;
 mod greeter;
 mod keys;
 mod lanes;
+mod members;
 mod names;
 mod owners;
 mod remote;
 mod report;
+mod retained;
 mod router;
 mod screen;
 mod service;
@@ -118,6 +120,7 @@ impl Shard {
         router.switch.lanes.tend(now);
         router.switch.deliver_from_lanes(now, streams, &mut router.services);
         let mut next = router.greeter.expire(now, streams, &mut router.switch.drops);
+        next = next.min(router.members.turn(now, streams, &mut router.services));
         router.each_service(streams, |service, cx| next = next.min(service.turn(cx)));
         if router.switch.flush(&router.services) {
             next = now;
@@ -146,6 +149,7 @@ impl Shard {
         self.driver.stats().read_into(&mut report.counts);
         router.switch.report(router.now, &mut report);
         router.greeter.report(&mut report);
+        router.members.report(router.switch.lanes.replica(), &mut report);
         router.services.iter().for_each(|service| service.report(router.now, &mut report));
         report
     }

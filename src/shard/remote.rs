@@ -13,6 +13,7 @@ use super::report::{ShardReport, sum_counts};
 use super::service::{Context, Service};
 use super::{Clock, Command, Shard};
 use crate::gossip::Ban;
+use crate::gossip::state::Member;
 use crate::io::Waker;
 use crate::time::Tick;
 
@@ -109,6 +110,15 @@ impl Shards {
             report.counts = sum_counts(std::mem::take(&mut report.counts));
         }
         Ok(reports)
+    }
+
+    /// The members of all clusters, in no order.
+    pub fn members(&self) -> Result<Vec<Member>, Unresponsive> {
+        let deadline = Instant::now() + PATIENCE;
+        let answer = self.post(0, deadline, |Shard { router, .. }| {
+            router.switch.lanes.replica().iter().flat_map(|replica| replica.members()).collect()
+        });
+        answer.recv_deadline(deadline).map_err(|_| Unresponsive { shard: 0 })
     }
 
     pub fn set_contacts(&self, contacts: Contacts) -> Result<(), Unresponsive> {

@@ -5,6 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 
 use super::greeter::Greeter;
 use super::lanes::Greeted;
+use super::members::Members;
 use super::owners::{Owner, Owners};
 use super::remote::Mailbox;
 use super::service::{Context, Service};
@@ -20,6 +21,7 @@ pub(super) struct Router {
     pub owners: Owners,
     pub switch: Switch,
     pub greeter: Greeter,
+    pub members: Members,
     pub services: Vec<Box<dyn Service>>,
     pub mailboxes: Vec<Mailbox>,
     pub lane_count: u8,

@@ -10,6 +10,7 @@ use super::owners::{Owner, Owners};
 use super::report::ShardReport;
 use super::switch::Switch;
 use crate::dedup::Key;
+use crate::gossip::state::{Member, MemberEvent, Snapshot};
 use crate::gossip::{self, Gap, Message, Messages, Producer, PublishError, Run};
 use crate::io::{Event, Outbox, StreamId, Streams};
 use crate::time::Tick;
@@ -56,6 +57,16 @@ pub(crate) trait Service: Any + Send {
 
     /// Takes an event of one of this shard's lanes.
     fn handle_lane_event(&mut self, _lane: u8, _event: &gossip::Event) {}
+
+    /// Takes word of a member of this cluster. Every shard does.
+    fn handle_member(
+        &mut self,
+        _now: Tick,
+        _streams: &mut Streams,
+        _event: MemberEvent,
+        _member: &Member,
+    ) {
+    }
 
     /// The node is about to leave: take on no new work, and publish what was accepted. The lanes
     /// take publications until every service is drained, or until `deadline`.
@@ -130,6 +141,12 @@ impl Context<'_> {
     #[inline]
     pub fn is_accepted(&mut self, producer: &Producer) -> bool {
         self.switch.lanes.is_accepted(producer)
+    }
+
+    /// The retained values that a subscription starts with, if it is being made at this moment.
+    #[inline]
+    pub fn snapshot(&self, pattern: &[u8]) -> Option<Snapshot> {
+        self.switch.retained.snapshot(self.service, pattern)
     }
 
     /// Hashes a message's key, if it has one, and starts its look-up.

@@ -4,21 +4,26 @@ use super::bus::{MAX_LENT, Port};
 use super::keys::KeyFilter;
 use super::lanes::Lanes;
 use super::report::{ShardCounters, ShardDrops, ShardReport};
+use super::retained::Retained;
 use super::service::{Published, Service};
 use crate::counters::Counters;
 use crate::dedup::Key;
-use crate::gossip::{Delivery, Message, NodeId, Producer, PublishError};
+use crate::gossip::{Delivery, Message, NodeId, Producer, PublishError, Record};
 use crate::io::Streams;
 use crate::time::Tick;
 
 /// A set of a shard's services, a bit for each. On the bus it marks those that have had a delivery.
 type ServiceSet = u8;
 
+/// The fetched values that one turn applies.
+const FETCHED_IN_TURN: usize = 1024;
+
 pub(super) struct Switch {
     id: NodeId,
     shard: usize,
     pub lanes: Lanes,
     pub keys: KeyFilter,
+    pub retained: Retained,
     pub port: Port,
     pub subscribers: ServiceSet,
     first_sender: usize,
@@ -29,13 +34,21 @@ pub(super) struct Switch {
 }
 
 impl Switch {
-    pub fn new(id: NodeId, shard: usize, lanes: Lanes, keys: KeyFilter, port: Port) -> Self {
+    pub fn new(
+        id: NodeId,
+        shard: usize,
+        lanes: Lanes,
+        keys: KeyFilter,
+        retained: Retained,
+        port: Port,
+    ) -> Self {
         let (counters, drops) = Default::default();
         Self {
             id,
             shard,
             lanes,
             keys,
+            retained,
             port,
             subscribers: 0,
             first_sender: 0,
@@ -66,13 +79,23 @@ impl Switch {
     ) -> Result<Published, PublishError> {
         let publisher: ServiceSet = 1 << service;
         let for_self = self.subscribers & !publisher != 0;
-        let for_bus = for_self || self.port.has_audience();
+        let is_retained = self.retained.applier.is_retained(message);
+        let for_bus =
+            for_self || self.port.has_audience() || (is_retained && self.port.is_shared());
         if for_bus && !self.port.has_room() {
             self.is_stalled = true;
             return Err(PublishError::Busy);
         }
         // The key is noted only once the lane has the message, or a retry would be taken for a repeat.
-        let mut hand_to_lane = || self.lanes.publish(now, producer, message);
+        let (had_it, mut stamp) = (if for_self { publisher } else { ServiceSet::MAX }, None);
+        let mut hand_to_lane = || {
+            if !is_retained {
+                return self.lanes.publish(now, producer, message.into());
+            }
+            let send = |record: Record<'_>| self.lanes.publish(now, producer, record);
+            stamp = Some(self.retained.applier.publish(now, message, (publisher, had_it), send)?);
+            Ok(())
+        };
         let is_fresh = match key {
             Some(key) => self.keys.admit(now, key, !message.reply.is_empty(), hand_to_lane)?,
             None => hand_to_lane().map(|()| true)?,
@@ -82,7 +105,11 @@ impl Switch {
             return Ok(Published::Repeat);
         }
         if for_bus {
-            self.port.open(for_self).push_message(self.id, None, message, publisher);
+            let batch = self.port.open(for_self);
+            batch.push_message(self.id, None, Record { message, stamp: stamp.as_ref() }, had_it);
+            if is_retained {
+                batch.last_write = Some(self.retained.applier.taken());
+            }
         }
         Ok(Published::Fresh)
     }
@@ -106,7 +133,12 @@ impl Switch {
                 let Some(batch) = self.port.receive(from) else { break };
                 for (delivery, had_it) in batch.iter() {
                     let skipped = if from == self.shard { had_it } else { 0 };
-                    deliver(now, streams, services, self.subscribers & !skipped, delivery);
+                    let mut audience =
+                        Audience { now, streams, services, set: self.subscribers & !skipped };
+                    self.retained.deliver(&mut audience, delivery);
+                }
+                if let Some(number) = batch.last_write {
+                    self.retained.applier.note_received(from, number);
                 }
                 self.port.give_back(from, batch);
             }
@@ -121,32 +153,48 @@ impl Switch {
         streams: &mut Streams,
         services: &mut [Box<dyn Service>],
     ) {
-        let Self { lanes, keys, port, subscribers, is_stalled, .. } = self;
+        let Self { lanes, keys, retained, port, subscribers, is_stalled, .. } = self;
         keys.tend(now);
         let for_bus = port.has_audience();
-        if *subscribers == 0 && !for_bus {
-            return lanes.skip_deliveries(now);
-        }
-        lanes.poll_deliveries(now, |delivery| {
-            if is_behind(services) {
-                return false;
-            }
-            if for_bus && !port.has_room() {
-                *is_stalled = true;
+        let has_audience = *subscribers != 0 || for_bus;
+        let audience = &mut Audience { now, streams, services, set: *subscribers };
+        let mut has_room = |audience: &Audience<'_>, port: &mut Port, for_bus: bool| {
+            let is_ready = !is_behind(audience.services);
+            let is_full = is_ready && for_bus && !port.has_room();
+            *is_stalled |= is_full;
+            is_ready && !is_full
+        };
+        lanes.poll_deliveries(now, has_audience, |delivery| {
+            let has_values = matches!(delivery, Delivery::Run(run) if run.has_values);
+            if !has_room(audience, port, for_bus || has_values) {
                 return false;
             }
             let delivery = match delivery {
-                Delivery::Run(run) => keys.filter(now, run),
-                gap => Some(gap),
-            };
-            if let Some(delivery) = delivery {
-                deliver(now, streams, services, *subscribers, delivery);
-                if for_bus {
-                    port.open(false).push(delivery, ServiceSet::MAX);
+                Delivery::Run(run) if has_values || has_audience => keys.filter(now, run),
+                Delivery::Run(_) => None,
+                gap => {
+                    retained.applier.values().note_gap(now);
+                    Some(gap)
                 }
+            };
+            match delivery {
+                Some(Delivery::Run(run)) if has_values => retained.take_run(audience, port, run),
+                Some(delivery) => {
+                    audience.deliver(delivery);
+                    if for_bus {
+                        port.open(false).push(delivery, ServiceSet::MAX);
+                    }
+                }
+                None => {}
             }
             true
         });
+        for _ in 0..FETCHED_IN_TURN {
+            if !retained.refill(|| lanes.poll_fetched()) || !has_room(audience, port, true) {
+                break;
+            }
+            retained.take_fetched(audience, port);
+        }
     }
 
     /// Sends the turn's batch. Returns whether something that had to wait can now go on.
@@ -154,7 +202,8 @@ impl Switch {
         let has_room = self.port.flush();
         let was_stalled = std::mem::take(&mut self.is_stalled);
         self.counters.bus_stalls += u64::from(was_stalled);
-        let has_backlog = self.port.has_input() || (has_room && self.lanes.has_deliveries());
+        let has_deliveries = || self.lanes.has_deliveries() || self.retained.has_fetched();
+        let has_backlog = self.port.has_input() || (has_room && has_deliveries());
         (was_stalled && has_room) || (has_backlog && !is_behind(services))
     }
 
@@ -164,6 +213,7 @@ impl Switch {
         self.counters.read_into(&mut report.counts);
         self.drops.read_into(&mut report.counts);
         self.lanes.report(now, report);
+        self.retained.report(self.shard == 0, report);
         if self.shard == 0 {
             self.keys.report(now, report);
         }
@@ -176,19 +226,23 @@ fn is_behind(services: &[Box<dyn Service>]) -> bool {
     services.iter().any(|service| service.is_behind())
 }
 
-#[inline]
-fn deliver(
-    now: Tick,
-    streams: &mut Streams,
-    services: &mut [Box<dyn Service>],
-    audience: ServiceSet,
-    delivery: Delivery<'_>,
-) {
-    for (index, service) in services.iter_mut().enumerate() {
-        match delivery {
-            _ if audience & (1 << index) == 0 => {}
-            Delivery::Run(run) => service.handle_run(now, streams, run),
-            Delivery::Gap(gap) => service.handle_gap(now, streams, gap),
+/// Some of a shard's services, in one turn.
+pub(super) struct Audience<'a> {
+    pub now: Tick,
+    pub streams: &'a mut Streams,
+    pub services: &'a mut [Box<dyn Service>],
+    pub set: ServiceSet,
+}
+
+impl Audience<'_> {
+    #[inline]
+    pub fn deliver(&mut self, delivery: Delivery<'_>) {
+        for (index, service) in self.services.iter_mut().enumerate() {
+            match delivery {
+                _ if self.set & (1 << index) == 0 => {}
+                Delivery::Run(run) => service.handle_run(self.now, self.streams, run),
+                Delivery::Gap(gap) => service.handle_gap(self.now, self.streams, gap),
+            }
         }
     }
 }

@@ -14,6 +14,7 @@ mod network;
 mod overlay;
 mod promise;
 mod scenario;
+mod shared;
 #[cfg(test)]
 mod tests;
 mod world;

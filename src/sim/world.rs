@@ -13,9 +13,10 @@ use super::network::{
     Agenda, DIAL_PORT, Happening, LISTEN_PORT, Network, Port, Step, StreamStep, address, host_at,
 };
 use super::promise::{self, End, Excuses};
+use super::shared::Shared;
 use crate::gossip::{
     ClusterKey, Config, DownReason, Event, Identity, Keys, Lane, Mode, NodeId, Profile,
-    PublishError, Sockets, StreamCommand, StreamKey,
+    PublishError, Sockets, StreamCommand, StreamKey, state,
 };
 use crate::io::{Outbox, SocketId};
 use crate::time::Tick;
@@ -39,6 +40,10 @@ pub struct Host {
     pub gateways: Vec<Vec<SocketAddr>>,
     /// What its clock reads when the world's reads zero.
     pub clock: Duration,
+    /// What its wall clock reads then.
+    pub wall: Duration,
+    /// Its members and retained values, in a world that has them.
+    pub shared: Option<Box<Shared>>,
     /// Whether its subscribers take deliveries.
     pub is_reading: bool,
     /// Those that have published in this life.
@@ -68,6 +73,8 @@ pub struct World {
     /// Every node's events, if they are to be kept.
     pub events: Option<Vec<(usize, Event)>>,
     pub tap: Option<Tap>,
+    /// With these settings, nodes that start from now on keep a member list and retained values.
+    pub state: Option<state::Config>,
     keys: Keys,
     by_id: BTreeMap<NodeId, usize>,
     agenda: Agenda,
@@ -91,6 +98,7 @@ impl World {
             false_evictions: 0,
             events: None,
             tap: None,
+            state: None,
             by_id: BTreeMap::new(),
             agenda: Agenda::default(),
             connections: Vec::new(),
@@ -117,6 +125,8 @@ impl World {
             gateways: Vec::new(),
             // No two clocks agree, and no two nodes tick together.
             clock: Duration::from_micros(100 * self.rng.random_range(0..10_000_000)),
+            wall: Duration::from_secs(1 << 30),
+            shared: None,
             is_reading: true,
             connections: Vec::new(),
             backlog: None,
@@ -144,6 +154,9 @@ impl World {
         let mut profile =
             Profile::new(host.identity.clone(), host.config.clone(), address(index, LISTEN_PORT));
         adjust(&mut profile);
+        host.shared = self.state.as_ref().map(|config| {
+            Shared::install(&mut profile, config, host.wall - host.clock, self.rng.random()).into()
+        });
         let sockets = Sockets { listener: LISTENER, dial_v4: Some(DIALLER), dial_v6: None };
         let now = self.now + host.clock;
         let mut lane = Lane::new(0, profile, host.keys.clone(), sockets, self.rng.random(), now);
@@ -432,9 +445,14 @@ impl World {
         if lane.poll_timeout() <= now {
             lane.handle_timeout(now);
         }
+        let shared = &mut self.hosts[index].shared;
         lane.poll_deliveries(now, |delivery| {
-            is_reading && (self.audit.take(index, delivery), true).1
+            if is_reading && !shared.as_mut().is_some_and(|it| it.take(now, delivery)) {
+                self.audit.take(index, delivery);
+            }
+            is_reading
         });
+        shared.iter_mut().filter(|_| is_reading).for_each(|it| it.take_fetched(lane, now));
         if self.audit.unexamined.is_some() {
             let clients = self.hosts[index].connections.iter_mut();
             clients.for_each(|client| client.flush(&mut self.audit, lane));

@@ -174,9 +174,12 @@ fn draw_cluster(frame: &mut Frame, area: Rect, history: &History) {
         ratio("gossip_forwarded_messages", "link_sent_packets"),
         ratio("io_datagrams_sent", "io_trains_sent"),
     );
+    let size = format!("{}, {:.4}", status::cluster_size(status), printable(&status.beacon));
+    let has_failed = status.gauges.get("members_failed").is_some_and(|count| *count > 0.0);
+    let members = status::members(status);
     let rows: [(&str, Span); 6] = [
-        ("size", status::cluster_size(status).into()),
-        ("beacon", printable(&status.beacon).into()),
+        ("members", if has_failed { members.yellow() } else { members.into() }),
+        ("in reach", size.into()),
         ("lanes", lanes),
         ("retention", format!("{}, {}", units::size(held), units::span(reach)).into()),
         ("memory", units::size(status.resident_bytes).into()),

@@ -128,6 +128,8 @@ impl Server {
                 |error| match error {
                     PublishError::Busy => Obstacle::Stop(Stop::Wait(Wait::Cluster)),
                     PublishError::BadField => refused(Cause::Key),
+                    PublishError::StoreFull => refused(Cause::StoreFull),
+                    PublishError::BadTtl => refused(Cause::Ttl),
                     PublishError::TooLarge { .. } => end(End::PayloadTooLarge),
                     PublishError::Draining => end(End::Drain),
                 },
@@ -173,14 +175,14 @@ impl Server {
     pub(super) fn control(
         &mut self,
         now: Tick,
-        wires: &mut impl Wires,
+        host: &mut impl Host,
         stream: StreamId,
         command: Command<'_>,
     ) -> Result<(), End> {
         match command {
             Command::Subscribe { pattern, queue, sid } => {
-                if let Err(cause) = self.subscribe(stream, pattern, queue, sid)? {
-                    self.refuse(now, wires, stream, Refusal::Subscribe(pattern, cause));
+                if let Err(cause) = self.subscribe(host, stream, pattern, queue, sid)? {
+                    self.refuse(now, host.wires(), stream, Refusal::Subscribe(pattern, cause));
                     return Ok(());
                 }
             }
@@ -189,12 +191,13 @@ impl Server {
                 return Ok(());
             }
         }
-        self.acknowledge(now, wires, stream);
+        self.acknowledge(now, host.wires(), stream);
         Ok(())
     }
 
     fn subscribe<'a>(
         &mut self,
+        host: &impl Host,
         stream: StreamId,
         pattern: &'a [u8],
         queue: &'a [u8],
@@ -219,6 +222,9 @@ impl Server {
             Err(Cause::Subject)
         } else {
             self.subscriptions.insert(connection, pattern, sid);
+            if let Some(snapshot) = host.snapshot(pattern) {
+                self.owe_values(stream, sid, snapshot);
+            }
             Ok(())
         })
     }

@@ -198,7 +198,7 @@ impl Server {
                 self.handle_ping(now, host, stream);
                 (1, Ok(()))
             }
-            other => (1, Ok(self.control(now, host.wires(), stream, other)?)),
+            other => (1, Ok(self.control(now, host, stream, other)?)),
         };
         *input = &input[done * len..];
         outcome

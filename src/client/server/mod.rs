@@ -7,8 +7,10 @@ mod input;
 mod login;
 mod output;
 mod promise;
+mod retained;
 mod status;
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -90,6 +92,8 @@ pub struct Server {
     waiting: Vec<StreamId>,
     /// The connections that are owed a `PONG`.
     unconfirmed: Vec<StreamId>,
+    /// The connections that are owed retained values, in the order of their turns.
+    starting: VecDeque<StreamId>,
     /// One of the lists of connections, while it is worked through.
     in_hand: Vec<StreamId>,
     incidents: Vec<Incident>,
@@ -128,6 +132,7 @@ impl Server {
             tally: Tally::default(),
             waiting: Vec::new(),
             unconfirmed: Vec::new(),
+            starting: VecDeque::new(),
             in_hand: Vec::new(),
             incidents: Vec::new(),
             loggable_refusals: LOGGED_REFUSALS,
@@ -202,6 +207,9 @@ impl Server {
             self.resume_uploads(now, host.wires());
         }
         next = next.min(self.feed_subscribers(now, host.wires()));
+        if !self.starting.is_empty() && self.send_values(now, host.wires()) {
+            next = now;
+        }
         if self.subscriptions.reap() || (self.offload.has_results() && self.closes_at.is_none()) {
             next = now;
         }

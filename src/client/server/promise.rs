@@ -15,7 +15,7 @@ impl Server {
     pub(super) fn handle_ping(&mut self, now: Tick, host: &mut impl Host, stream: StreamId) {
         let Some(connection) = self.connections.get(stream) else { return };
         if connection.pongs.is_empty() {
-            if host.is_accepted(&connection.producer) {
+            if host.is_accepted(&connection.producer) && connection.snapshots.is_empty() {
                 return self.pong(now, host.wires(), stream);
             }
             self.unconfirmed.push(stream);
@@ -28,7 +28,8 @@ impl Server {
         let mut unconfirmed = std::mem::take(&mut self.unconfirmed);
         unconfirmed.retain(|&stream| {
             while let Some(connection) = self.connections.get(stream) {
-                if !connection.pongs.pop(|producer| host.is_accepted(producer)) {
+                let has_values = connection.snapshots.is_empty();
+                if !connection.pongs.pop(|producer| host.is_accepted(producer) && has_values) {
                     return !connection.pongs.is_empty();
                 }
                 self.pong(now, host.wires(), stream);

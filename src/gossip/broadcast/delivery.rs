@@ -25,6 +25,8 @@ const MAX_NOTICES: usize = 1024;
 #[repr(C)]
 pub struct Delivering {
     is_queued: bool,
+    /// Whether it has had retained messages, which are read even if nobody subscribes.
+    pub has_values: bool,
     /// Whether it is known where the reader must begin.
     is_anchored: bool,
     /// Whether the stream's predecessor may still have messages that come first.
@@ -37,6 +39,7 @@ impl Delivering {
     pub fn new(reader: Reader) -> Self {
         Self {
             is_queued: false,
+            has_values: false,
             is_anchored: true,
             awaits_predecessor: false,
             lag: Lag::default(),
@@ -149,8 +152,14 @@ impl DeliveryQueue {
 struct Refused;
 
 pub fn run<'a>(tag: &Tag, held: &Held<'_>, records: &'a [u8]) -> Run<'a> {
-    let Header { hops, number, .. } = held.frame.header;
-    Run { origin: tag.origin, hops, position: Some(Position { stream: tag.id, number }), records }
+    let Header { hops, number, has_values, .. } = held.frame.header;
+    Run {
+        origin: tag.origin,
+        hops,
+        position: Some(Position { stream: tag.id, number }),
+        has_values,
+        records,
+    }
 }
 
 /// One round of offering the queue to the subscribers.
@@ -159,7 +168,7 @@ pub struct Round<'a, F> {
     pub shared: &'a mut Shared,
     pub scratch: &'a mut Scratch,
     pub take: F,
-    /// If not, only gaps are offered, and messages are passed over unread where that is possible.
+    /// If not, messages are passed over unread where that is possible.
     pub has_audience: bool,
 }
 
@@ -228,7 +237,7 @@ impl<F: FnMut(Delivery<'_>) -> bool> Round<'_, F> {
 
     #[inline]
     fn flood(&mut self, stream: &mut Stream, count: u16, seq: u64) -> Result<(), Refused> {
-        if self.has_audience {
+        if self.has_audience || stream.delivering.has_values {
             let (retention, record) = (&self.shared.retention, &mut self.scratch.record);
             let frame_at = |seq| retention.frame(stream.log.get(seq)?);
             let found =
@@ -253,6 +262,7 @@ impl<F: FnMut(Delivery<'_>) -> bool> Round<'_, F> {
     fn tree(&mut self, stream: &mut Stream) -> Result<(), Refused> {
         stream.delivering.awaits_predecessor = false;
         if !self.has_audience
+            && !stream.delivering.has_values
             && stream.repair.expects(stream.log.end())
             && let Some(count) =
                 stream.delivering.reader.pass_to(stream.end(), stream.repair.intact().start)

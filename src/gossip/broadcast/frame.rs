@@ -20,10 +20,11 @@ const BUNDLE: u8 = 1;
 const FLOOD: u8 = 2;
 
 /// The first two bytes hold the length of the whole frame, and above it these flags.
+const HAS_VALUES: u16 = 1 << 12;
 const HAS_SPAN: u16 = 1 << 13;
 const IS_PIECE: u16 = 1 << 14;
 const HAS_EXTENSIONS: u16 = 1 << 15;
-const LEN_MASK: u16 = HAS_SPAN - 1;
+const LEN_MASK: u16 = HAS_VALUES - 1;
 /// Length and flags, alias, hops.
 const FIXED_LEN: usize = 6;
 pub const MAX_HEADER_LEN: usize = FIXED_LEN + 8 + 8 + 3 + 1;
@@ -81,6 +82,8 @@ pub struct Header {
     /// The messages that end in it, with those that were left out.
     pub count: u16,
     pub piece: Option<Piece>,
+    /// Whether any of them is retained, so that even a node without subscribers must read them.
+    pub has_values: bool,
 }
 
 impl Header {
@@ -98,7 +101,7 @@ impl Header {
     /// Appends a whole frame.
     #[inline]
     pub fn write(&self, extensions: &[u8], body: &[u8], out: &mut Vec<u8>) {
-        let (start, mut flags) = (out.len(), 0);
+        let (start, mut flags) = (out.len(), if self.has_values { HAS_VALUES } else { 0 });
         out.put(&[0; FIXED_LEN]);
         relabel(&mut out[start..], self.alias, self.hops);
         out.put_varint(self.seq);
@@ -159,9 +162,11 @@ impl<'a> Frame<'a> {
         let (seq, lead) = (reader.varint()?, reader.varint()?);
         let number = seq.wrapping_add(lead >> 1 ^ (lead & 1).wrapping_neg());
         let count = reader.varint()?.try_into().ok()?;
-        let mut header = Header { alias, hops, seq, span: 1, number, count, piece: None };
+        let has_values = flags & HAS_VALUES != 0;
+        let mut header =
+            Header { alias, hops, seq, span: 1, number, count, piece: None, has_values };
         let mut extensions = &[][..];
-        if flags > LEN_MASK {
+        if flags >= HAS_SPAN {
             (header.span, header.piece, extensions) = optional_fields(flags, seq, &mut reader)?;
             if header.piece.is_some() && (header.span > 1 || count > 1) {
                 return None;

@@ -64,7 +64,7 @@ use self::writer::Store;
 use super::context::Context;
 use super::link::frame::Ticket;
 use super::link::{Link, LinkId};
-use super::{Delivery, Gap, LaneStatus, Message, Profile, PublishError, Role, Run};
+use super::{Delivery, Gap, LaneStatus, Profile, PublishError, Record, Role, Run};
 use crate::time::Tick;
 
 pub(crate) struct Broadcast {
@@ -157,15 +157,15 @@ impl Broadcast {
 
     /// Publishes as origin number `origin`. Number zero is this node.
     #[inline]
-    pub fn publish(
+    pub fn publish<'a>(
         &mut self,
         cx: &mut Context,
         origin: usize,
         producer: &mut Producer,
-        message: &Message<'_>,
+        message: impl Into<Record<'a>>,
     ) -> Result<(), PublishError> {
         let (publisher, mut store) = self.publishing(cx);
-        publisher.publish(&mut store, origin, producer, message)
+        publisher.publish(&mut store, origin, producer, message.into())
     }
 
     #[inline]
@@ -406,7 +406,7 @@ impl Broadcast {
 }
 
 /// Stands for a cluster's name in its streams.
-fn home_of(cluster: &str) -> u32 {
+pub(crate) fn home_of(cluster: &str) -> u32 {
     let [a, b, c, d, ..] = *blake3::hash(cluster.as_bytes()).as_bytes();
     u32::from_le_bytes([a, b, c, d])
 }

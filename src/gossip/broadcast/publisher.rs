@@ -14,7 +14,7 @@ use super::writer::{Cutting, Store, Writer};
 use crate::gossip::context::Context;
 use crate::gossip::message::{MAX_KEY, MAX_SUBJECT};
 use crate::gossip::subject::RESERVED_PREFIX;
-use crate::gossip::{MAX_RESERVED_PAYLOAD, Message, Mode, PublishError};
+use crate::gossip::{MAX_RESERVED_PAYLOAD, Message, Mode, PublishError, Record};
 use crate::time::Tick;
 
 /// A message above this size is long.
@@ -101,9 +101,9 @@ impl Publisher {
         store: &mut Store<'_>,
         origin: usize,
         producer: &mut Producer,
-        message: &Message<'_>,
+        message: Record<'_>,
     ) -> Result<(), PublishError> {
-        check(store.cx, message)?;
+        check(store.cx, &message)?;
         let is_long = message.size() > MAX_SHORT && store.cx.config.broadcast == Mode::Tree;
         let is_waiting = self.is_renewing || producer.receipt.long > self.published.long;
         if (self.gate.is_held() || is_waiting || is_long)

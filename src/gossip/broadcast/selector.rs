@@ -63,6 +63,7 @@ impl Selector {
         }
         self.extensions.extend_from_slice(frame.extensions);
         (self.header.span, self.header.count) = (span, count);
+        self.header.has_values |= frame.header.has_values;
         true
     }
 

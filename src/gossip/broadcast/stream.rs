@@ -212,6 +212,7 @@ impl Stream {
     ) -> PeerSet {
         self.log.push(offset, &shared.retention);
         self.repair.step();
+        self.delivering.has_values |= header.has_values;
         self.extend(cx, shared, header.seq, header, arrival)
     }
 
@@ -271,6 +272,7 @@ impl Stream {
         let offset = shared.retention.push(frame.bytes, header.span);
         self.relabel(&mut shared.retention, offset, header);
         self.log.insert(header.seqs(), offset, &shared.retention);
+        self.delivering.has_values |= header.has_values;
         let is_late = header.seq < old_end;
         if is_late && (self.tag.is_flood || self.repair.is_first_copy(header.end().seq - 1)) {
             let from = if self.tag.is_flood { header.end().seq - 1 } else { header.seq };

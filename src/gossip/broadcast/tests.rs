@@ -185,7 +185,7 @@ proptest! {
     ) {
         let piece = index.map(|index| Piece { index, first: seq - 9, previous: seq - 2 });
         let (span, count) = if piece.is_some() { (1, count % 2) } else { (span, count) };
-        let (header, mut bytes) = (Header { alias, hops, seq, span, number, count, piece }, Vec::new());
+        let (header, mut bytes) = (Header { alias, hops, seq, span, number, count, piece, has_values: hops % 2 == 1 }, Vec::new());
         header.write(&extensions, &body, &mut bytes);
         bytes.extend(b"the next");
         let frame = Frame::parse(&bytes).unwrap();

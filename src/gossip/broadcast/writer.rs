@@ -16,7 +16,7 @@ use super::stream::{Life, Stream};
 use super::streams::{LOOK_AHEAD, Slot, Streams};
 use crate::gossip::context::Context;
 use crate::gossip::summary::covers;
-use crate::gossip::{Message, Mode, NodeId, Subjects};
+use crate::gossip::{Message, Mode, NodeId, Record, Subjects};
 
 /// What the writer writes into.
 pub struct Store<'a> {
@@ -39,15 +39,17 @@ struct Own {
 pub struct Cutting {
     origin: usize,
     record: Vec<u8>,
+    is_value: bool,
     /// How much of it is done, and the piece that was written last.
     cut: usize,
     last: Option<Piece>,
 }
 
 impl Cutting {
-    pub fn start(&mut self, origin: usize, message: &Message<'_>) {
+    pub fn start(&mut self, origin: usize, message: Record<'_>) {
         self.record.clear();
-        message.write_record(true, &mut self.record);
+        message.write(true, &mut self.record);
+        self.is_value = message.stamp.is_some();
         (self.origin, self.cut, self.last) = (origin, 0, None);
     }
 
@@ -91,6 +93,7 @@ pub struct Writer {
     records: Vec<u8>,
     count: u16,
     subject: Range<usize>,
+    has_values: bool,
     seen: Seen,
     /// The frames written since this was last taken.
     pub written: u64,
@@ -116,7 +119,7 @@ impl Writer {
 
     /// Adds a message to the open frame, or to a new one. Returns false if it needs pieces.
     #[inline]
-    pub fn write(&mut self, store: &mut Store<'_>, origin: usize, message: &Message<'_>) -> bool {
+    pub fn write(&mut self, store: &mut Store<'_>, origin: usize, message: Record<'_>) -> bool {
         let room = max_body(store.cx.config.broadcast == Mode::Flood);
         let is_open = self.is_open() && self.origin == origin;
         let mut with_subject = !is_open || self.records[self.subject.clone()] != *message.subject;
@@ -126,11 +129,11 @@ impl Writer {
         }
         if !is_open
             || version != self.seen.version
-            || self.records.len() + message.record_len(with_subject) > room
+            || self.records.len() + message.len(with_subject) > room
         {
             self.close(store);
             self.turn_to(store, origin);
-            if message.record_len(true) > room {
+            if message.len(true) > room {
                 return false;
             }
             with_subject = true;
@@ -139,7 +142,8 @@ impl Writer {
             let start = self.records.len() + Message::SUBJECT_OFFSET;
             self.subject = start..start + message.subject.len();
         }
-        message.write_record(with_subject, &mut self.records);
+        message.write(with_subject, &mut self.records);
+        self.has_values |= message.stamp.is_some();
         self.count += 1;
         true
     }
@@ -148,8 +152,9 @@ impl Writer {
     #[inline]
     pub fn close(&mut self, store: &mut Store<'_>) {
         if self.is_open() {
-            let count = std::mem::take(&mut self.count);
-            self.written += append(store, self.own[self.origin], (count, None), &[], &self.records);
+            let content =
+                (std::mem::take(&mut self.count), None, std::mem::take(&mut self.has_values));
+            self.written += append(store, self.own[self.origin], content, &[], &self.records);
             self.records.clear();
         }
     }
@@ -164,8 +169,8 @@ impl Writer {
         let piece = cutting.last.map_or(Piece { index: 0, first: seq, previous: seq }, |last| {
             Piece { index: last.index + 1, ..last }
         });
-        let count = (part.len() == rest.len()).into();
-        self.written += append(store, self.own[self.origin], (count, Some(piece)), &[], part);
+        let content = ((part.len() == rest.len()).into(), Some(piece), cutting.is_value);
+        self.written += append(store, self.own[self.origin], content, &[], part);
         (cutting.cut, cutting.last) =
             (cutting.cut + part.len(), Some(Piece { previous: seq, ..piece }));
     }
@@ -191,7 +196,7 @@ impl Writer {
             if !stream.tag.is_flood {
                 stream.coverage.merge(Summary { patterns, covers: 0 });
                 self.written +=
-                    append(store, Some(*own), (0, None), &subjects_extension(patterns), &[]);
+                    append(store, Some(*own), (0, None, false), &subjects_extension(patterns), &[]);
             }
         }
     }
@@ -230,14 +235,15 @@ impl Writer {
 fn append(
     store: &mut Store<'_>,
     own: Option<Own>,
-    (count, piece): (u16, Option<Piece>),
+    (count, piece, has_values): (u16, Option<Piece>, bool),
     extensions: &[u8],
     body: &[u8],
 ) -> u64 {
     let Store { cx, shared, streams } = store;
     let Some(stream) = own.and_then(|own| streams.get_mut(own.slot)) else { return 0 };
     let (Mark { seq, number }, is_flood) = (stream.end(), stream.tag.is_flood);
-    let header = Header { alias: stream.tag.slot, hops: 0, seq, span: 1, number, count, piece };
+    let header =
+        Header { alias: stream.tag.slot, hops: 0, seq, span: 1, number, count, piece, has_values };
     let arrival = Arrival {
         at: cx.now,
         age: 0,

@@ -33,6 +33,8 @@ pub mod protocol {
     pub const BLACK_HOLE: u8 = 0x09;
     /// Parity of some earlier packets.
     pub const REPAIR: u8 = 0x0a;
+    /// A piece of the stream of messages about shared state.
+    pub const STATE: u8 = 0x0b;
 }
 
 /// Appends a frame.

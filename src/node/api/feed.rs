@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use super::neighbors::Change;
 use super::wait;
-use crate::client::{Credit, Pacer};
+use crate::client::{Credit, Pacer, is_subject};
+use crate::gossip::state::Snapshot;
+use crate::gossip::subject::{self, RESERVED_PREFIX};
 use crate::gossip::{Delivery, Gap, Message, NodeId, Position, Subjects};
 use crate::shard::batch::Batch;
 use crate::time::Tick;
@@ -103,6 +105,8 @@ pub(super) struct Feed {
     large_bytes: usize,
     open: Batch,
     changes: Vec<Change>,
+    /// The retained values that it has yet to be given.
+    pub snapshot: Option<Snapshot>,
     /// The bytes in the queue, when last seen.
     queued: usize,
     /// What has found no room, by origin. While there is any, nothing else is queued.
@@ -124,6 +128,7 @@ impl Feed {
             large_bytes: 0,
             open: Batch::default(),
             changes: Vec::new(),
+            snapshot: None,
             queued: 0,
             missed: BTreeMap::new(),
             credit: Credit::FULL,
@@ -188,6 +193,31 @@ impl Feed {
         self.large.push((std::mem::take(&mut self.open), batch.clone()));
     }
 
+    /// Adds the next retained values, as fast as the subscriber reads them.
+    #[inline]
+    pub fn push_values(&mut self, now: Tick) {
+        if self.wants_values() {
+            let bytes = BATCH_BYTES.min(self.capacity / 8);
+            let push = |origin, message: &Message<'_>| {
+                if is_subject(message.subject) {
+                    self.open.push_message(origin, None, message, 0);
+                }
+            };
+            self.snapshot.take_if(|snapshot| !snapshot.read(now, bytes, push));
+        }
+    }
+
+    #[inline]
+    fn wants_values(&self) -> bool {
+        self.snapshot.is_some() && self.missed.is_empty() && self.is_keeping_up()
+    }
+
+    /// Whether it has asked for the node's own notices on `subject`, which a bare wildcard has not.
+    pub fn listens_to(&self, subject: &str) -> bool {
+        self.pattern.starts_with(RESERVED_PREFIX)
+            && subject::matches(self.pattern.as_bytes(), subject.as_bytes())
+    }
+
     pub fn push_gap(&mut self, gap: &Gap) {
         match gap.subjects.overlaps(self.pattern.as_bytes()) {
             true if self.has_room() => self.open.push(Delivery::Gap(gap), 0),
@@ -215,7 +245,7 @@ impl Feed {
     pub fn flush(&mut self, now: Tick, pacer: &Pacer) -> Tick {
         let is_idle = self.gathered() == 0 && self.changes.is_empty() && self.missed.is_empty();
         if is_idle && self.is_keeping_up() {
-            return Tick::NEVER;
+            return if self.wants_values() { now } else { Tick::NEVER };
         }
         let mailbox = self.mailbox.clone();
         let Ok(mut queue) = mailbox.queue.try_lock() else {
@@ -230,13 +260,15 @@ impl Feed {
         let has_room = queue.bytes <= low_mark;
         self.hand_over(&mut queue, has_room);
         self.pace(now, pacer);
-        let is_waiting =
-            self.is_catching_up() || !self.missed.is_empty() || queue.bytes >= self.capacity;
+        let is_waiting = self.snapshot.is_some()
+            || self.is_catching_up()
+            || !self.missed.is_empty()
+            || queue.bytes >= self.capacity;
         queue.wake_at = is_waiting.then_some(low_mark);
         let task = queue.task.take_if(|_| !is_idle);
         drop(queue);
         wait::wake(task);
-        self.holds_until.unwrap_or(Tick::NEVER)
+        if self.wants_values() { now } else { self.holds_until.unwrap_or(Tick::NEVER) }
     }
 
     fn pace(&mut self, now: Tick, pacer: &Pacer) {

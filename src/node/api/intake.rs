@@ -8,7 +8,7 @@ use crossbeam::queue::ArrayQueue;
 use rtrb::Consumer;
 
 use super::wait;
-use crate::gossip::{Message, Producer};
+use crate::gossip::{Message, Producer, PublishError};
 use crate::shard::{Context, Published};
 
 pub(super) struct Signals {
@@ -19,6 +19,8 @@ pub(super) struct Signals {
     /// cluster has accepted.
     pub wanted: AtomicU64,
     pub accepted: AtomicU64,
+    /// Why a retained message was refused, until a flush has said so.
+    pub refusal: ArrayQueue<PublishError>,
     /// The task that waits for room in the ring, or for a flush.
     pub task: ArrayQueue<task::Waker>,
 }
@@ -52,6 +54,7 @@ impl Intake {
             is_cut_off: false.into(),
             wanted: 0.into(),
             accepted: 0.into(),
+            refusal: ArrayQueue::new(1),
             task: ArrayQueue::new(1),
         };
         let (signals, producer) = (Arc::new(signals), Producer::default());
@@ -103,7 +106,13 @@ impl Intake {
         }
         let (records, mut refused) = (&self.records[self.published..], 0);
         let advance = cx.publish_records(&mut self.producer, records, |message, outcome| {
-            refused += u64::from(outcome.is_err());
+            match outcome {
+                Ok(_) => {}
+                Err(error @ (PublishError::StoreFull | PublishError::BadTtl)) => {
+                    self.signals.refusal.force_push(error);
+                }
+                Err(_) => refused += 1,
+            }
             outcome != Ok(Published::Fresh) || deliver(message)
         });
         self.published += advance.bytes;
@@ -124,7 +133,7 @@ impl Intake {
         {
             self.mark.get_or_insert((self.producer, self.total));
             let Some((_, total)) = self.mark.take_if(|(it, _)| cx.is_accepted(it)) else { break };
-            accepted.store(total, Ordering::Relaxed);
+            accepted.store(total, Ordering::Release);
             self.wake_publisher();
         }
     }

@@ -2,9 +2,27 @@
 
 use super::{Event, PublishError};
 use crate::client;
+use crate::gossip::state::{Member, MemberEvent};
 use crate::gossip::{DownReason, Gap, Message, NodeId, Peer};
 
 impl<'a> Message<'a> {
+    /// A message that becomes its subject's retained value, or deletes that if `payload` is empty.
+    /// It has the header `Bruit-Retain: true`, which does the same for any other.
+    pub fn retained(subject: &'a str, payload: &'a [u8]) -> Self {
+        Self::new(subject, payload).with_headers(b"NATS/1.0\r\nBruit-Retain: true\r\n\r\n")
+    }
+
+    /// Whether it comes from the store of retained values, and not straight from its publisher.
+    pub fn is_from_store(&self) -> bool {
+        self.header("Bruit-Retained") == Some("true")
+    }
+
+    /// What a message on `$BRUIT.member.*` says.
+    pub fn member_event(&self) -> Option<(MemberEvent, Member)> {
+        let event = MemberEvent::ALL.into_iter().find(|it| it.subject() == self.subject_str())?;
+        Some((event, serde_json::from_slice(self.payload).ok()?))
+    }
+
     /// The subject as text, which it is in every message that a subscription yields.
     pub fn subject_str(&self) -> &'a str {
         str::from_utf8(self.subject).unwrap_or_default()

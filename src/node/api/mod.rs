@@ -78,7 +78,8 @@ impl Api {
         }
         let shard = self.subscriptions.fetch_add(1, Ordering::Relaxed) % shards.count();
         let (subscription, feed) = Subscription::new(&pattern, buffer, self.wakers[shard].clone());
-        let add = shards.call(shard, move |api: &mut ApiService, _| api.add_feed(&pattern, feed));
+        let add =
+            shards.call(shard, move |api: &mut ApiService, cx| api.add_feed(cx, &pattern, feed));
         add?.ok_or(Unresponsive { shard })?;
         Ok(subscription)
     }

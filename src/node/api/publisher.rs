@@ -12,9 +12,9 @@ use rtrb::{Producer, RingBuffer};
 use super::intake::{Intake, Signals};
 use super::wait::{block_on, block_until};
 use crate::client::{header_key, is_subject};
-use crate::gossip::Message;
 use crate::gossip::message::{MAX_KEY, MAX_SUBJECT};
 use crate::gossip::subject::RESERVED_PREFIX;
+use crate::gossip::{self, Message};
 use crate::io::Waker;
 
 /// A batch goes to the shard in pieces of about this size, so that both threads work at once.
@@ -48,6 +48,13 @@ pub enum PublishError {
     /// The headers are not a NATS header block.
     #[error("headers must be a NATS header block, from NATS/1.0 through its closing blank line")]
     BadHeaders,
+    /// A retained message found the store full, and was not published. The next flush says so.
+    #[error("the store of retained values is full")]
+    StoreFull,
+    /// A retained message had a `Bruit-TTL` that cannot be read, and was not published. The next
+    /// flush says so.
+    #[error("Bruit-TTL must be a time from 1ms to 49d")]
+    BadTtl,
     /// The node is shutting down, or has stopped. If that began during the call, some or all of
     /// its messages may have been published.
     #[error("the node is shutting down")]
@@ -144,7 +151,7 @@ impl Publisher {
 
     /// As [`Publisher::flush`], on any runtime and without a time limit. It can be cancelled.
     pub async fn flush_async(&mut self) -> Result<(), PublishError> {
-        let Signals { wanted, accepted, is_cut_off, task, .. } = &*self.signals;
+        let Signals { wanted, accepted, is_cut_off, refusal, task, .. } = &*self.signals;
         let sent = self.sent;
         if wanted.swap(sent, Ordering::Relaxed) < sent {
             self.shard.wake();
@@ -154,8 +161,12 @@ impl Publisher {
             // Pairs with the intake's fence, as in `poll_send`.
             fence(Ordering::SeqCst);
             let is_cut_off = is_cut_off.load(Ordering::Acquire);
-            match accepted.load(Ordering::Relaxed) >= sent {
-                true => Poll::Ready(Ok(())),
+            match accepted.load(Ordering::Acquire) >= sent {
+                true => Poll::Ready(match refusal.pop() {
+                    None => Ok(()),
+                    Some(gossip::PublishError::BadTtl) => Err(PublishError::BadTtl),
+                    Some(_) => Err(PublishError::StoreFull),
+                }),
                 false if is_cut_off => Poll::Ready(Err(PublishError::Closed)),
                 false => Poll::Pending,
             }

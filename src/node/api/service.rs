@@ -9,6 +9,7 @@ use super::intake::Intake;
 use super::neighbors::{Change, Neighbors};
 use crate::client::{Index, Pacer, Place, is_subject};
 use crate::counters::{Counters, counters};
+use crate::gossip::state::{Member, MemberEvent};
 use crate::gossip::{self, Gap, Message, NodeId, Position, Run};
 use crate::io::Streams;
 use crate::shard::batch::Batch;
@@ -93,6 +94,7 @@ impl Feeds {
         let (mut next, mut abandoned) = (Tick::NEVER, None);
         self.is_behind = false;
         for (id, (feed, _)) in &mut self.all {
+            feed.push_values(now);
             next = next.min(feed.flush(now, &self.pacer));
             self.is_behind |= feed.is_catching_up();
             let (messages, events) = std::mem::take(&mut feed.dropped);
@@ -136,7 +138,8 @@ impl ApiService {
         }
     }
 
-    pub fn add_feed(&mut self, pattern: &str, mut feed: Feed) {
+    pub fn add_feed(&mut self, cx: &Context<'_>, pattern: &str, mut feed: Feed) {
+        feed.snapshot = cx.snapshot(pattern.as_bytes());
         self.neighbors.present().for_each(|change| feed.push_change(change));
         let Feeds { all, index, route, .. } = &mut self.feeds;
         let place = index.insert(pattern.as_bytes(), all.vacant_key() as u32);
@@ -205,6 +208,12 @@ impl Service for ApiService {
             _ => return,
         };
         self.feeds.drops.event_overflow += self.neighbors.announce(lane, &change);
+    }
+
+    fn handle_member(&mut self, _: Tick, _: &mut Streams, event: MemberEvent, member: &Member) {
+        for feed in self.feeds.each().filter(|feed| feed.listens_to(event.subject())) {
+            feed.push_message(self.id, None, &Message::new(event.subject(), &member.to_json()));
+        }
     }
 
     fn drain(&mut self, _: &mut Context<'_>, _: Tick) {

@@ -5,8 +5,10 @@ mod flow;
 mod gateways;
 mod handshakes;
 mod links;
+mod members;
 mod membership;
 mod promise;
+mod retained;
 mod wan;
 
 use std::cell::RefCell;

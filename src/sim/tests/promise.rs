@@ -17,7 +17,7 @@ fn cluster(nodes: usize) -> World {
 }
 
 impl World {
-    fn isolate(&mut self, host: usize) {
+    pub(super) fn isolate(&mut self, host: usize) {
         self.network.ports[host].is_far_side = true;
         self.cut([true; 2]);
     }
