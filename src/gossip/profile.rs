@@ -1,12 +1,11 @@
 //! What all the lanes of a node have in common.
 
-use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use super::broadcast::{Budget, LaneRates};
-use super::link::Bottleneck;
-use super::{Config, Identity, NodeId, Role, State};
+use super::link::Bottlenecks;
+use super::{Config, Identity, State};
 use crate::health;
 
 /// A node as its lanes know it. Each lane gets a clone; clones share the retention budget, the
@@ -35,7 +34,7 @@ pub struct Profile {
     pub versions: std::ops::RangeInclusive<u8>,
     pub(super) budget: Budget,
     pub(super) lane_rates: LaneRates,
-    bottlenecks: Arc<Mutex<BTreeMap<(NodeId, bool), Bottleneck>>>,
+    pub(super) bottlenecks: Bottlenecks,
 }
 
 impl Profile {
@@ -53,16 +52,7 @@ impl Profile {
             is_screened: false,
             state: None,
             versions: super::link::VERSIONS,
-            bottlenecks: Arc::default(),
+            bottlenecks: Bottlenecks::default(),
         }
-    }
-
-    /// The bottleneck that all lanes' links to one peer share.
-    pub(super) fn bottleneck(&self, peer: NodeId, role: Role) -> Bottleneck {
-        let is_gateway = role == Role::Gateway;
-        let cap = self.config.gateway_bandwidth.filter(|_| is_gateway).map(|cap| cap.0);
-        let mut all = self.bottlenecks.lock().unwrap_or_else(PoisonError::into_inner);
-        all.retain(|_, bottleneck| bottleneck.is_in_use());
-        all.entry((peer, is_gateway)).or_insert_with(|| Bottleneck::new(cap)).clone()
     }
 }

@@ -38,7 +38,7 @@ use self::accept::Acceptor;
 use self::channel::Channel;
 pub(crate) use self::channel::{Inlet, Sender, Source};
 pub use self::check::{PathCheck, PathReport};
-pub(crate) use self::congestion::Bottleneck;
+pub(crate) use self::congestion::Bottlenecks;
 use self::congestion::Congestion;
 pub(crate) use self::control::MAX_CONTROL;
 use self::dial::Dial;
@@ -458,7 +458,9 @@ impl Links {
     }
 
     fn channel(&self, cx: &Context, session: &Session, role: Role, rtt: Duration) -> Channel {
-        let bottleneck = self.profile.bottleneck(session.peer, role);
+        let is_gateway = role == Role::Gateway;
+        let cap = cx.config.gateway_bandwidth.filter(|_| is_gateway).map(|cap| cap.0);
+        let bottleneck = self.profile.bottlenecks.get((session.peer, is_gateway), cap);
         let congestion = Congestion::new(bottleneck, session.hello.window, session.hello.buffer);
         Channel::new(
             cx.now,

@@ -47,8 +47,11 @@ fn a_cluster_whose_lines_are_all_overloaded_holds_its_publishers_back_and_loses_
         assert!(accepted > least, "{accepted} accepted from {publishers} of {nodes}");
         world.assert_complete();
 
+        assert_eq!(world.status(0).publish_limit, None, "the limit outlives the overload");
+        // The links take a few steps to find that their lines have widened.
         world.network.ports.iter_mut().for_each(|port| port.up.bandwidth = None);
-        assert_eq!(world.offer(0, 3000, LEN, secs(1)), 3000, "the limit outlives the overload");
+        assert!(world.offer(0, 3000, LEN, secs(1)) > 2700);
+        assert_eq!(world.offer(0, 3000, LEN, secs(1)), 3000);
     }
 }
 

@@ -9,12 +9,15 @@ mod pacer;
 mod share;
 mod step;
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use self::model::Model;
+use self::share::Sharers;
 pub use self::step::Sample;
 use super::packet::BASE_SIZE;
+use crate::gossip::NodeId;
 use crate::time::Tick;
 
 const MIN_WINDOW: usize = 4 * BASE_SIZE;
@@ -24,17 +27,24 @@ const MIN_WINDOW: usize = 4 * BASE_SIZE;
 #[derive(Clone, Debug)]
 pub struct Bottleneck(Arc<Mutex<Model>>);
 
+/// A node's lines to its peers, by peer and whether that is a gateway. Clones are the same table.
+#[derive(Clone, Debug, Default)]
+pub struct Bottlenecks {
+    by_peer: Arc<Mutex<BTreeMap<(NodeId, bool), Bottleneck>>>,
+    sharers: Sharers,
+}
+
+impl Bottlenecks {
+    /// `cap` is the most bytes a second that are allowed.
+    pub fn get(&self, peer: (NodeId, bool), cap: Option<usize>) -> Bottleneck {
+        let mut all = self.by_peer.lock().unwrap_or_else(PoisonError::into_inner);
+        all.retain(|_, bottleneck| Arc::strong_count(&bottleneck.0) > 1);
+        let new = || Bottleneck(Arc::new(Mutex::new(Model::new(cap, self.sharers.clone()))));
+        all.entry(peer).or_insert_with(new).clone()
+    }
+}
+
 impl Bottleneck {
-    /// `cap` is the most bytes a second that the operator allows.
-    pub fn new(cap: Option<usize>) -> Self {
-        Self(Arc::new(Mutex::new(Model::new(cap))))
-    }
-
-    /// Whether any link holds it, beside the table that it is kept in.
-    pub fn is_in_use(&self) -> bool {
-        Arc::strong_count(&self.0) > 1
-    }
-
     fn model(&self) -> MutexGuard<'_, Model> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

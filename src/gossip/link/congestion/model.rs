@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::loss::{RandomLoss, Tally};
 use super::pacer::Pacer;
-use super::share::Share;
+use super::share::{Share, Sharers};
 use super::step::{Action, Sample, Step};
 use super::{MIN_WINDOW, time_for};
 use crate::gossip::link::packet::BASE_SIZE;
@@ -57,6 +57,7 @@ pub struct Model {
     /// Until when there is no probe.
     calm_until: Tick,
     share: Option<Share>,
+    sharers: Sharers,
     /// What the last step delivered, and how the base round trip stood when it ended.
     delivered: f64,
     last_base_rtt: Duration,
@@ -71,7 +72,7 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn new(cap: Option<usize>) -> Self {
+    pub fn new(cap: Option<usize>, sharers: Sharers) -> Self {
         let none = Sample { sent_at: Tick::ZERO, rtt: FIRST_RTT };
         Self {
             rate: 0.0,
@@ -84,6 +85,7 @@ impl Model {
             streak: 0,
             calm_until: Tick::ZERO,
             share: None,
+            sharers,
             delivered: 0.0,
             last_base_rtt: FIRST_RTT,
             last_rtt: FIRST_RTT,
@@ -338,7 +340,7 @@ impl Model {
             let queue = self.step.after - share.least_rtt();
             return self.back_off(now, Outcome { queue, ..outcome });
         }
-        let correction = share.correction();
+        let correction = share.correction(&self.sharers, outcome.is_idle);
         self.share = Some(share);
         if self.step.action == Action::Drain {
             self.observe_drained_loss();

@@ -3,6 +3,8 @@
 //! Bytes added to a standing queue, or withheld from it, move the round trip by their time at the
 //! line's rate. Set against their time at this node's rate, that is its share.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use super::step::{Action, Step};
@@ -12,8 +14,32 @@ const FAIR: f64 = 0.5;
 /// From this share on, there is nobody else.
 const WHOLE: f64 = 0.85;
 
+/// How many of a node's paths are busy in a queue that they cannot drain. It is most likely the
+/// same queue, on the node's own uplink, so they hold one fair share between them. If each sought
+/// its own, they would keep that queue full by themselves.
+#[derive(Clone, Debug, Default)]
+pub struct Sharers(Arc<AtomicUsize>);
+
+/// One path's place in that count.
+#[derive(Debug)]
+struct Sharer(Sharers);
+
+impl Sharer {
+    fn new(sharers: &Sharers) -> Self {
+        sharers.0.fetch_add(1, Ordering::Relaxed);
+        Self(sharers.clone())
+    }
+}
+
+impl Drop for Sharer {
+    fn drop(&mut self) {
+        self.0.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
 #[derive(Debug)]
 pub struct Share {
+    sharer: Option<Sharer>,
     /// The round trips after the last steps, newest first.
     rtts: [Duration; 4],
     /// What the last probe and the last drain showed. A queue that grows by itself raises one as
@@ -24,7 +50,7 @@ pub struct Share {
 
 impl Share {
     pub fn new(rtt: Duration) -> Self {
-        Self { rtts: [rtt; 4], by_probe: FAIR, by_drain: FAIR }
+        Self { sharer: None, rtts: [rtt; 4], by_probe: FAIR, by_drain: FAIR }
     }
 
     pub fn rtt(&self) -> Duration {
@@ -61,7 +87,9 @@ impl Share {
     }
 
     /// What to multiply the rate by, to go part of the way to the fair share.
-    pub fn correction(&self) -> f64 {
-        (FAIR / self.get().max(0.01)).powf(0.3).clamp(0.85, 1.4)
+    pub fn correction(&mut self, sharers: &Sharers, is_idle: bool) -> f64 {
+        self.sharer = (!is_idle).then(|| Sharer::new(sharers));
+        let paths = sharers.0.load(Ordering::Relaxed).max(1) as f64;
+        (FAIR / paths / self.get().max(0.01)).powf(0.3).clamp(0.85, 1.0 + 0.4 / paths)
     }
 }
