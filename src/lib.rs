@@ -92,6 +92,7 @@ mod client {
     mod arena;
     mod config;
     mod index;
+    pub mod interest;
     mod pacing;
     mod text;
 

@@ -15,6 +15,9 @@ use crate::gossip::{Gap, subject::RESERVED_PREFIX};
 pub(super) struct Args {
     /// What to receive: * stands for one token, and > for all that follow
     subject: String,
+    /// Join this queue group, whose members share the messages among them
+    #[arg(long, value_name = "NAME")]
+    queue: Option<String>,
     /// Exit after this many messages
     #[arg(long, short = 'n', value_name = "N")]
     count: Option<u64>,
@@ -30,6 +33,12 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
         let reason = format!("{:?} is not a subject pattern such as orders.>", args.subject);
         return Err(Usage(reason).into());
     }
+    if let Some(name) = args.queue.as_ref().filter(|name| !client::is_queue_name(name.as_bytes())) {
+        return Err(Usage(format!(
+            "{name:?} is not a queue group's name: one word of up to 1,024 bytes"
+        ))
+        .into());
+    }
     let (mut session, server) = args.remote.connect()?;
     // Only a subscription that names the notices keeps the server from closing at a gap.
     session.subscribe(GAP_SUBJECT)?;
@@ -39,7 +48,11 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
         }
         other => other.with_context(|| server.to_owned())?,
     }
-    session.subscribe(&args.subject)?;
+    session.subscribe_in(&args.subject, args.queue.as_deref())?;
+    // A job that was sent here after the last one that is printed would be lost to the group.
+    if let Some(count) = args.count.filter(|_| args.queue.is_some()) {
+        session.unsubscribe_after(count)?;
+    }
     session.ping();
     session.flush()?;
 

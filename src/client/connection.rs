@@ -98,6 +98,10 @@ pub(super) struct Connection {
     pub pongs: Pongs,
     pub is_verbose: bool,
     pub wants_echo: bool,
+    /// Whether it wants status 503 for a request that nobody hears.
+    pub wants_no_responders: bool,
+    /// Whether it has joined a queue group that other shards may not know of yet.
+    pub has_joined_group: bool,
     pub headers: Headers,
     /// Whether it takes `INFO` at any time.
     pub takes_updates: bool,
@@ -141,6 +145,8 @@ impl Connection {
             pongs: Pongs::default(),
             is_verbose: true,
             wants_echo: true,
+            wants_no_responders: false,
+            has_joined_group: false,
             headers: Headers::Without,
             takes_updates: false,
             is_greeted: false,

@@ -41,7 +41,7 @@ counters! {
         bad_headers,
         /// The user lacks the permission, or the subject is reserved.
         permission,
-        /// A subscription in a queue group.
+        /// A queue group with a malformed name, or one too many.
         queue_group,
         /// A retained message that found the store full.
         store_full,

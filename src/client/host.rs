@@ -2,6 +2,7 @@
 
 use std::io::IoSlice;
 
+use super::interest::{GroupId, Published, Roster};
 use crate::dedup::Key;
 use crate::gossip::state::Snapshot;
 use crate::gossip::{Message, Producer, PublishError};
@@ -33,14 +34,29 @@ pub trait Host {
     fn wires(&mut self) -> &mut impl Wires;
     /// Hashes the key of a message that is about to be published, and starts its look-up.
     fn key(&self, message: &Message<'_>) -> Option<Key>;
-    /// Hands a message to the cluster, with what [`Host::key`] made of it. False means that
-    /// the key has been seen before.
+    /// Hands a message to the cluster, with what [`Host::key`] made of it. A `requester` is
+    /// to be told if nobody hears it.
     fn publish(
         &mut self,
         producer: &mut Producer,
         message: &Message<'_>,
         key: Option<Key>,
-    ) -> Result<bool, PublishError>;
+        requester: Option<StreamId>,
+    ) -> Result<Published, PublishError>;
+    /// Has the changes to queue groups hold for what is published next.
+    fn sync(&mut self, _roster: &mut Roster) {}
+    /// Whether they hold on the whole node. If not, a turn follows when they do.
+    fn announce(&mut self, _roster: &mut Roster) -> bool {
+        true
+    }
+    /// A group whose member here is to have the message that was just published.
+    fn poll_own_job(&mut self) -> Option<GroupId> {
+        None
+    }
+    /// Says whether a member has taken such a job.
+    fn settle_job(&mut self, _group: GroupId, _message: &Message<'_>, _is_taken: bool) {}
+    /// Counts a request that was answered with status 503 at once.
+    fn note_unheard(&mut self) {}
     /// Whether a neighbour holds all that this copy of a producer had published.
     fn is_accepted(&mut self, producer: &Producer) -> bool;
     /// The retained values that a subscription starts with, if it is being made at this moment.

@@ -84,6 +84,9 @@ pub struct ClientStatus {
 pub struct SubscriptionStatus {
     /// Its pattern.
     pub subject: String,
+    /// Its queue group, if it is in one.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub qgroup: String,
     /// The client's name for it.
     pub sid: String,
     /// The messages that it has had.

@@ -16,6 +16,7 @@ mod group;
 mod host;
 mod index;
 mod inlet;
+pub(crate) mod interest;
 mod listing;
 mod outlet;
 mod pacing;
@@ -46,7 +47,9 @@ pub(crate) use server::{Incident, Server, Shared};
 #[doc(hidden)]
 pub use session::{Login, Session, SessionError};
 pub use text::GAP_SUBJECT;
-pub(crate) use text::{INBOX_PREFIX, header_key, is_key, is_pattern, is_subject, new_inbox};
+pub(crate) use text::{
+    INBOX_PREFIX, header_key, is_key, is_pattern, is_queue_name, is_subject, new_inbox,
+};
 #[doc(hidden)]
 pub use transport::client_config;
 pub(crate) use workers::Workers;

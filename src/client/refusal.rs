@@ -10,7 +10,7 @@ const MAX_QUOTED: usize = 1100;
 
 /// Why a command is turned down.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Cause<'a> {
+pub(super) enum Cause {
     Permission,
     Subject,
     Reply,
@@ -18,23 +18,25 @@ pub(super) enum Cause<'a> {
     Key,
     StoreFull,
     Ttl,
-    QueueGroup(&'a [u8]),
+    QueueName,
+    TooManyGroups,
     TooManySubscriptions,
 }
 
 /// A command that is turned down, with its subject or pattern.
 #[derive(Clone, Copy)]
 pub(super) enum Refusal<'a> {
-    Publish(&'a [u8], Cause<'a>),
-    Subscribe(&'a [u8], Cause<'a>),
+    Publish(&'a [u8], Cause),
+    /// The pattern is followed by its queue group, or by nothing.
+    Subscribe(&'a [u8], &'a [u8], Cause),
 }
 
 impl Refusal<'_> {
     /// Counts the refusal, and returns its text.
     pub fn record(self, drops: &mut Drops) -> String {
-        let (what, subject, cause) = match self {
-            Self::Publish(subject, cause) => ("Publish", subject, cause),
-            Self::Subscribe(pattern, cause) => ("Subscription", pattern, cause),
+        let (what, subject, queue, cause) = match self {
+            Self::Publish(subject, cause) => ("Publish", subject, &[][..], cause),
+            Self::Subscribe(pattern, queue, cause) => ("Subscription", pattern, queue, cause),
         };
         let (why, counter) = match cause {
             Cause::Permission => (String::new(), &mut drops.permission),
@@ -48,16 +50,21 @@ impl Refusal<'_> {
             Cause::Ttl => {
                 (": Bruit-TTL must be a time from 1ms to 49d".into(), &mut drops.bad_headers)
             }
-            Cause::QueueGroup(queue) => {
-                let why = format!(" using queue {}: bruit has no queue groups", quoted(queue));
-                (why, &mut drops.queue_group)
+            Cause::QueueName => (": Invalid Queue Name".into(), &mut drops.queue_group),
+            Cause::TooManyGroups => {
+                (": maximum queue groups exceeded".into(), &mut drops.queue_group)
             }
             Cause::TooManySubscriptions => {
                 (": maximum subscriptions exceeded".into(), &mut drops.subscription_limit)
             }
         };
         *counter += 1;
-        format!("Permissions Violation for {what} to {}{why}", quoted(subject))
+        let group = if queue.is_empty() {
+            String::new()
+        } else {
+            format!(" using queue {}", quoted(queue))
+        };
+        format!("Permissions Violation for {what} to {}{group}{why}", quoted(subject))
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::io::IoSlice;
 use std::sync::Arc;
 
+use super::interest::Published;
 use super::parser::{Command, Line, Words, parse, parse_usual, verb};
 use super::transport::WebSocket;
 use super::{Access, Config, Host, Server, Shared, Wires, Workers, text};
@@ -87,9 +88,12 @@ impl Host for Memory {
         _: &mut Producer,
         message: &Message<'_>,
         key: Option<Key>,
-    ) -> Result<bool, PublishError> {
+        _: Option<StreamId>,
+    ) -> Result<Published, PublishError> {
         self.room = self.room.checked_sub(1).ok_or(PublishError::Busy)?;
-        Ok(key.is_none() || self.keys.insert((message.subject.into(), message.key.into())))
+        let is_fresh =
+            key.is_none() || self.keys.insert((message.subject.into(), message.key.into()));
+        Ok(if is_fresh { Published::Fresh } else { Published::Repeat })
     }
 
     fn is_accepted(&mut self, _: &Producer) -> bool {

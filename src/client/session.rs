@@ -151,8 +151,20 @@ impl<S: Read + Write> Session<S> {
 
     /// Buffers a subscription. It is in force after the next [`Session::confirm`].
     pub fn subscribe(&mut self, pattern: &str) -> Result<(), SessionError> {
+        self.subscribe_in(pattern, None)
+    }
+
+    /// The same, in a queue group if one is given.
+    pub fn subscribe_in(&mut self, pattern: &str, queue: Option<&str>) -> Result<(), SessionError> {
         self.subscriptions += 1;
-        write!(self.output, "SUB {pattern} {}\r\n", self.subscriptions).map_err(SessionError::Io)
+        let queue = queue.map(|name| format!("{name} ")).unwrap_or_default();
+        write!(self.output, "SUB {pattern} {queue}{}\r\n", self.subscriptions)
+            .map_err(SessionError::Io)
+    }
+
+    /// Buffers the end of the last subscription, for when it has had `limit` messages in all.
+    pub fn unsubscribe_after(&mut self, limit: u64) -> Result<(), SessionError> {
+        write!(self.output, "UNSUB {} {limit}\r\n", self.subscriptions).map_err(SessionError::Io)
     }
 
     /// Buffers a `PING`. Its answer shows that the server has accepted everything before it.

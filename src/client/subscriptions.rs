@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 use super::arena::Arena;
 use super::connection::{Connection, Connections};
 use super::index::{ENTRY_BYTES, Index, Place};
+use super::interest::{self, Enrolment, GroupId, Roster};
 use super::text;
 use crate::budget::Budget;
 use crate::gossip::Subjects;
@@ -21,6 +22,8 @@ pub(super) struct Subscription {
     /// It ends when this many have been delivered.
     pub limit: u64,
     place: Place,
+    /// There is one if it is in a queue group.
+    enrolment: Option<Enrolment>,
 }
 
 impl Subscription {
@@ -35,11 +38,18 @@ pub(super) struct Route {
     /// Empty when the route is out of date.
     subject: Vec<u8>,
     pub targets: Vec<u32>,
+    /// The subscriptions in queue groups, sorted by group.
+    pub members: Vec<(GroupId, u32)>,
     /// Whether several of the targets belong to one connection.
     pub has_overlap: bool,
 }
 
 impl Route {
+    /// Some subscription on it, in `group` if one is given.
+    pub fn any(&self, group: Option<GroupId>) -> Option<u32> {
+        interest::any_listener(&self.targets, &self.members, group)
+    }
+
     #[inline]
     fn is_for(&self, subject: &[u8]) -> bool {
         !subject.is_empty() && self.subject == subject
@@ -48,6 +58,7 @@ impl Route {
 
 pub(super) struct Subscriptions {
     pub all: Arena<Subscription>,
+    pub roster: Roster,
     pub route: Route,
     /// The route before it, or the one that may follow.
     other_route: Route,
@@ -66,10 +77,11 @@ pub(super) struct Subscriptions {
 }
 
 impl Subscriptions {
-    pub fn new(budget: Budget) -> Self {
+    pub fn new(budget: Budget, shards: usize) -> Self {
         let hasher = ahash::RandomState::new();
         Self {
             all: Arena::default(),
+            roster: Roster::new(shards),
             route: Route::default(),
             other_route: Route::default(),
             routes_made: 0,
@@ -109,13 +121,24 @@ impl Subscriptions {
         self.index.pattern(self.all[id].place)
     }
 
+    /// The name of a subscription's queue group, or nothing.
+    pub fn queue(&self, id: u32) -> &[u8] {
+        self.all[id].enrolment.map_or(&[], |enrolment| self.roster.name(enrolment))
+    }
+
     pub fn overlapping(&self, subjects: &Subjects) -> Vec<u32> {
         let mut found = Vec::new();
         self.index.find_overlapping(subjects, &mut found);
         found
     }
 
-    pub fn insert(&mut self, owner: &mut Connection, pattern: &[u8], sid: &[u8]) {
+    pub fn insert(
+        &mut self,
+        owner: &mut Connection,
+        pattern: &[u8],
+        sid: &[u8],
+        enrolment: Option<Enrolment>,
+    ) {
         let id = self.all.vacant_id();
         let (stream, place) = (owner.outlet.stream, self.index.insert(pattern, id));
         self.all.insert(Subscription {
@@ -124,6 +147,7 @@ impl Subscriptions {
             delivered: 0,
             limit: u64::MAX,
             place,
+            enrolment,
         });
         let hash = |id: &u32| self.hasher.hash_one(&self.all[*id].sid[..]);
         owner.subscriptions.insert_unique(hash(&id), id, hash);
@@ -174,6 +198,7 @@ impl Subscriptions {
 
     fn free(&mut self, id: u32) {
         let subscription = self.all.remove(id);
+        self.roster.leave(subscription.enrolment);
         if let Some(moved) = self.index.remove(subscription.place) {
             self.all[moved].place = subscription.place;
         }
@@ -213,18 +238,28 @@ impl Subscriptions {
         if !text::is_subject(subject) {
             return false;
         }
-        let Route { subject: last, targets, has_overlap } = &mut self.other_route;
+        let Route { subject: last, targets, members, has_overlap } = &mut self.other_route;
         subject.clone_into(last);
         targets.clear();
+        members.clear();
         self.index.find(subject, targets);
         (*has_overlap, self.routes_made) = (false, self.routes_made + 1);
         targets.retain(|id| {
             let Some(owner) = connections.get(self.all[*id].stream) else { return false };
+            if let Some(enrolment) = self.all[*id].enrolment {
+                let queue = self.roster.name(enrolment);
+                if owner.account.as_ref().is_some_and(|it| !it.subscribe.denies_in(subject, queue))
+                {
+                    members.push((self.roster.group(enrolment), *id));
+                }
+                return false;
+            }
             *has_overlap |=
                 std::mem::replace(&mut owner.routed_in, self.routes_made) == self.routes_made;
             // A wildcard may reach into subjects that its user is denied.
             owner.account.as_ref().is_some_and(|it| !it.subscribe.denies(subject))
         });
+        members.sort_unstable();
         true
     }
 }

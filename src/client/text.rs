@@ -56,6 +56,11 @@ pub fn is_pattern(pattern: &[u8]) -> bool {
     is_word(pattern) && subject::is_pattern(pattern)
 }
 
+/// Whether a queue group can have this name.
+pub fn is_queue_name(name: &[u8]) -> bool {
+    is_word(name) && name.len() <= MAX_SUBJECT
+}
+
 /// Whether `key` can be the value of a header.
 #[inline]
 pub fn is_key(key: &[u8]) -> bool {
@@ -76,6 +81,13 @@ pub fn is_key(key: &[u8]) -> bool {
 pub(crate) fn header_key(block: &[u8]) -> Option<&[u8]> {
     let fields = block.strip_suffix(BLOCK_END)?;
     fields.strip_prefix(KEY_FIRST).filter(|key| is_key(key)).or_else(|| search_fields(fields))
+}
+
+/// Whether the reply subject and headers of a message from elsewhere can be sent to a client.
+#[inline(always)]
+pub(super) fn is_fit(message: &Message<'_>) -> bool {
+    (message.reply.is_empty() || is_subject(message.reply))
+        && (message.headers.is_empty() || header_key(message.headers).is_some())
 }
 
 /// `message` with the key from its headers, or `None` if those are malformed.

@@ -425,6 +425,11 @@ impl Lane {
         if self.membership.expects_peers() { self.broadcast.unacknowledged() } else { 0 }
     }
 
+    /// Whether `stream` is one that this lane publishes in this life.
+    pub fn owns(&self, stream: u64) -> bool {
+        self.broadcast.owns(stream)
+    }
+
     /// Whether a drain has begun.
     pub fn is_draining(&self) -> bool {
         self.phase != Phase::Running

@@ -21,6 +21,7 @@ const LONG_PAYLOAD: u8 = 1 << 4;
 /// Stands alone, before a count of messages that a filter or a hook left out.
 const OMITTED: u8 = 1 << 5;
 const HAS_STAMP: u8 = 1 << 6;
+const HAS_ROUTING: u8 = 1 << 7;
 /// Each of these bits names a field with a 2-byte length. One of a later release is passed on unread.
 const LATER_FIELDS: u8 = !(OMITTED - 1);
 
@@ -96,12 +97,14 @@ pub struct Record<'a> {
     pub message: &'a Message<'a>,
     /// There is one if it is retained.
     pub stamp: Option<&'a Stamp>,
+    /// Which members of queue groups are to have it, or nothing.
+    pub routing: &'a [u8],
 }
 
 impl<'a> From<&'a Message<'a>> for Record<'a> {
     #[inline]
     fn from(message: &'a Message<'a>) -> Self {
-        Self { message, stamp: None }
+        Self { message, stamp: None, routing: &[] }
     }
 }
 
@@ -123,6 +126,7 @@ impl Record<'_> {
         let payload = if self.is_long() { 4 } else { 2 } + self.payload.len();
         let stamp = self.stamp.map_or(0, |stamp| 2 + size_of_val(stamp));
         1 + stamp
+            + field(2, self.routing)
             + subject
             + field(2, self.reply)
             + field(2, self.key)
@@ -139,6 +143,7 @@ impl Record<'_> {
             | flag(HAS_KEY, !self.key.is_empty())
             | flag(HAS_HEADERS, !self.headers.is_empty())
             | flag(HAS_STAMP, self.stamp.is_some())
+            | flag(HAS_ROUTING, !self.routing.is_empty())
             | flag(LONG_PAYLOAD, self.is_long());
         out.push(flags);
         let mut write = |is_present: bool, is_long: bool, field: &[u8]| {
@@ -159,6 +164,7 @@ impl Record<'_> {
         if let Some(stamp) = self.stamp {
             write(true, false, stamp.as_bytes());
         }
+        write(flags & HAS_ROUTING != 0, false, self.routing);
         write(true, self.is_long(), self.payload);
     }
 
@@ -187,11 +193,7 @@ impl<'a> Selection<'a> {
     /// Appends the message that `from` has just read. What stands for those before it is no longer
     /// than any record, so leaving messages out never makes a frame grow.
     pub fn keep(&mut self, from: &Messages<'a>, out: &mut Vec<u8>) {
-        if from.number() > self.next_number {
-            out.push(OMITTED);
-            out.extend_from_slice(&((from.number() - self.next_number) as u16).to_le_bytes());
-        }
-        self.next_number = from.next_number;
+        self.pass_to(from, out);
         let (flags, fields) = from.last;
         if self.subject.replace(from.subject) == Some(from.subject)
             && flags != OMITTED | HAS_SUBJECT
@@ -203,6 +205,22 @@ impl<'a> Selection<'a> {
             out.extend_from_slice(from.subject);
         }
         out.extend_from_slice(&fields[..fields.len() - from.rest.len()]);
+    }
+
+    /// Appends, in place of that message, one that has only its subject and this routing.
+    pub fn keep_routing(&mut self, from: &Messages<'a>, routing: &[u8], out: &mut Vec<u8>) {
+        self.pass_to(from, out);
+        self.subject = Some(from.subject);
+        let message = &Message { subject: from.subject, ..Message::default() };
+        Record { routing, ..message.into() }.write(true, out);
+    }
+
+    fn pass_to(&mut self, from: &Messages<'a>, out: &mut Vec<u8>) {
+        if from.number() > self.next_number {
+            out.push(OMITTED);
+            out.extend_from_slice(&((from.number() - self.next_number) as u16).to_le_bytes());
+        }
+        self.next_number = from.next_number;
     }
 }
 
@@ -222,15 +240,23 @@ pub struct Messages<'a> {
     next_number: u64,
     /// The flags of the last record, and all that follows its subject.
     last: (u8, &'a [u8]),
-    /// The last stamp that any record had.
+    /// The last stamp and routing that any record had.
     stamp: &'a [u8],
+    routing: &'a [u8],
 }
 
 impl<'a> Messages<'a> {
     /// Reads `records`, whose first message is number `first_number` of its stream.
     #[inline]
     pub(crate) fn new(records: &'a [u8], first_number: u64) -> Self {
-        Self { rest: records, subject: &[], next_number: first_number, last: (0, &[]), stamp: &[] }
+        Self {
+            rest: records,
+            subject: &[],
+            next_number: first_number,
+            last: (0, &[]),
+            stamp: &[],
+            routing: &[],
+        }
     }
 
     /// The number of the message that was read last.
@@ -244,6 +270,12 @@ impl<'a> Messages<'a> {
     pub(crate) fn stamp(&self) -> Option<&'a Stamp> {
         let stamp = Some(self.stamp).filter(|_| self.last.0 & HAS_STAMP != 0)?;
         Stamp::ref_from_prefix(stamp).ok().map(|(stamp, _)| stamp)
+    }
+
+    /// The routing of the message that was read last, or nothing.
+    #[inline]
+    pub(crate) fn routing(&self) -> &'a [u8] {
+        if self.last.0 & HAS_ROUTING != 0 { self.routing } else { &[] }
     }
 
     /// Reads to the end. If a record is malformed, returns the number that it would have had.
@@ -295,10 +327,12 @@ impl<'a> Messages<'a> {
             message.headers = self.field(true)?;
         }
         if flags & LATER_FIELDS != 0 {
-            for bit in [1 << 5, HAS_STAMP, 1 << 7].into_iter().filter(|bit| flags & bit != 0) {
+            for bit in [1 << 5, HAS_STAMP, HAS_ROUTING].into_iter().filter(|bit| flags & bit != 0) {
                 let field = self.field(false)?;
-                if bit == HAS_STAMP {
-                    self.stamp = field;
+                match bit {
+                    HAS_STAMP => self.stamp = field,
+                    HAS_ROUTING => self.routing = field,
+                    _ => {}
                 }
             }
         }

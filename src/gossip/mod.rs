@@ -18,7 +18,7 @@ pub mod state;
 mod status;
 pub mod subject;
 mod summary;
-mod wire;
+pub(crate) mod wire;
 #[doc(hidden)]
 pub mod workloads;
 
@@ -29,6 +29,7 @@ pub use event::{
     Ban, Bearer, Delivery, DownReason, Event, Gap, Peer, Position, PublishError, Role, Run,
     StreamCommand, StreamKey,
 };
+pub(crate) use filter::Filter;
 pub use identity::{Identity, NodeId};
 pub use keys::{ClusterKey, KeyFileError, KeyId, Keyring, Keys};
 pub use lane::Lane;

@@ -78,6 +78,12 @@ pub enum Error {
     /// A subscription's pattern is malformed.
     #[error("{0:?} is not a subject pattern such as orders.*.new or orders.>")]
     BadPattern(String),
+    /// A queue group's name is malformed.
+    #[error("{0:?} is not a queue group's name: one word of up to 1,024 bytes")]
+    BadQueueName(String),
+    /// The names and patterns of this node's queue groups fill the room that they have.
+    #[error("this node has too many different queue groups")]
+    TooManyGroups,
     /// The list of bans is full.
     #[error("{MAX_BANS} bans are in force, which is the most: lift one first")]
     TooManyBans,
@@ -153,7 +159,13 @@ impl Node {
         pattern: &str,
         bytes: usize,
     ) -> Result<Subscription, Error> {
-        self.api.subscribe(&self.shards, pattern, bytes)
+        self.api.subscribe(&self.shards, pattern, None, bytes)
+    }
+
+    /// Joins a queue group. Each message that `pattern` covers goes to one of the group's members, on
+    /// whichever node. [`Subscription::drain`] leaves it without losing any.
+    pub fn queue_subscribe(&self, pattern: &str, queue: &str) -> Result<Subscription, Error> {
+        self.api.subscribe(&self.shards, pattern, Some(queue), api::DEFAULT_BUFFER)
     }
 
     /// A handle to the node's DHT node, if it has one and has not shut down.

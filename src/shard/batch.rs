@@ -18,6 +18,8 @@ pub(crate) struct Batch {
     next: Option<Position>,
     /// The number of its shard's last retained write, if it carries any.
     pub last_write: Option<u64>,
+    /// Whether any of its records may have a routing field.
+    pub has_routing: bool,
 }
 
 enum Entry {
@@ -48,7 +50,7 @@ impl Batch {
         self.records.clear();
         self.records.shrink_to(MAX_SPARE_BYTES);
         self.entries.clear();
-        self.last_write = None;
+        (self.last_write, self.has_routing) = (None, false);
         self.subject = None;
     }
 

@@ -11,6 +11,7 @@ use crossbeam::channel::{self, Receiver};
 
 use super::events::EventLog;
 use super::greeter::Greeter;
+use super::jobs::Jobs;
 use super::keys::KeyFilter;
 use super::lanes::{Contacts, Lanes};
 use super::members::Members;
@@ -22,6 +23,7 @@ use super::screen::{Hook, Screener};
 use super::service::Service;
 use super::switch::Switch;
 use super::{Clock, Command, OUTBOX_BYTES, OUTBOX_TRAINS, Shard, bus};
+use crate::client::interest::{Dispatcher, Seat};
 use crate::dedup::Table;
 use crate::gossip::{Lane, Profile, Sockets, State};
 use crate::io::{self, Error, Outbox, Setup, SocketId, Udp, Waker, socket};
@@ -125,6 +127,7 @@ impl Builder {
         let (mailboxes, commands): (Vec<_>, Vec<_>) =
             wakers.iter().cloned().map(Mailbox::new).unzip();
         let (clock, recent_keys) = (self.clock, gossip.recent_keys);
+        let life = rand::random();
         let ready_lanes = Arc::<AtomicU64>::default();
         let mut shards =
             Shards { mailboxes, threads: Mutex::default(), ready_lanes, lane_count, clock };
@@ -149,12 +152,23 @@ impl Builder {
             );
             let keys = KeyFilter::new(recent_keys.clone());
             let retained = Retained::new(state.values().clone(), shard, wakers.len());
+            let (seat, waker) = (Seat { life, shard, shards: wakers.len() }, setup.waker());
+            let jobs =
+                Jobs::new(Dispatcher::new(&state, &profile, seat, Arc::new(move || waker.wake())));
             let router = Router {
                 shard,
                 now,
                 outbox: Outbox::new(OUTBOX_BYTES, OUTBOX_TRAINS),
                 owners: plan.owners,
-                switch: Switch::new(profile.identity.id(), shard, lanes, keys, retained, port),
+                switch: Switch::new(
+                    profile.identity.id(),
+                    shard,
+                    lanes,
+                    keys,
+                    retained,
+                    jobs,
+                    port,
+                ),
                 members: Members::new(&state, &profile, shard, setup.waker(), log.clone()),
                 greeter: Greeter::new(gossip.greeting_timeout, gossip.max_greetings),
                 services: plan.services,

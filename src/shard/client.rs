@@ -6,6 +6,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 
 use super::{Context, Published, Service, ShardReport};
+use crate::client::interest::{GroupId, Offer, Roster};
 use crate::client::{Access, Host, Incident, Server, Wires};
 use crate::counters::Counters;
 use crate::dedup::Key;
@@ -124,6 +125,22 @@ impl Service for Clients {
         self.server.handle_messages(now, streams, run.messages());
     }
 
+    fn roster(&mut self) -> Option<&mut Roster> {
+        Some(self.server.roster())
+    }
+
+    fn handle_job(&mut self, now: Tick, streams: &mut Streams, offer: &Offer<'_>) -> bool {
+        self.server.handle_job(now, streams, offer.group, offer.message)
+    }
+
+    fn listener(&mut self, subject: &[u8], group: Option<GroupId>) -> Option<Vec<u8>> {
+        self.server.listener(subject, group)
+    }
+
+    fn handle_unheard(&mut self, now: Tick, streams: &mut Streams, requester: u64, reply: &[u8]) {
+        self.server.handle_unheard(now, streams, StreamId::from_bits(requester), reply);
+    }
+
     fn handle_gap(&mut self, now: Tick, streams: &mut Streams, gap: &Gap) {
         self.server.handle_gap(now, streams, gap);
     }
@@ -224,8 +241,32 @@ impl Host for Context<'_> {
         producer: &mut Producer,
         message: &Message<'_>,
         key: Option<Key>,
-    ) -> Result<bool, PublishError> {
-        self.publish(producer, message, key).map(|fate| fate == Published::Fresh)
+        requester: Option<StreamId>,
+    ) -> Result<Published, PublishError> {
+        self.publish(producer, message, key, requester.map(StreamId::to_bits))
+    }
+
+    #[inline]
+    fn sync(&mut self, roster: &mut Roster) {
+        Context::sync(self, roster);
+    }
+
+    fn announce(&mut self, roster: &mut Roster) -> bool {
+        Context::announce(self, roster, false)
+    }
+
+    #[inline]
+    fn poll_own_job(&mut self) -> Option<GroupId> {
+        Context::poll_own_job(self)
+    }
+
+    #[inline]
+    fn settle_job(&mut self, group: GroupId, message: &Message<'_>, is_taken: bool) {
+        Context::settle_job(self, group, message, is_taken);
+    }
+
+    fn note_unheard(&mut self) {
+        Context::note_unheard(self);
     }
 
     #[inline]

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use super::ShardReport;
 use crate::client::INBOX_PREFIX;
+use crate::client::interest::{as_repeat, is_hidden};
 use crate::dedup::{Key, Sighting, Table};
 use crate::gossip::message::Selection;
 use crate::gossip::{Delivery, Message, Run};
@@ -100,13 +101,23 @@ impl KeyFilter {
     }
 
     /// What is left of `run` without its repeats. It is copied only if it has some.
-    pub fn filter<'a>(&'a mut self, now: Tick, run: Run<'a>) -> Option<Delivery<'a>> {
+    /// `has_routing` is set if any of its records has that field.
+    pub fn filter<'a>(
+        &'a mut self,
+        now: Tick,
+        run: Run<'a>,
+        has_routing: &mut bool,
+    ) -> Option<Delivery<'a>> {
         let mut keys = std::mem::take(&mut self.keys);
         keys.clear();
-        keys.extend(
-            run.messages()
-                .filter_map(|message| Some((self.key(&message)?, !message.reply.is_empty()))),
-        );
+        let mut messages = run.messages();
+        while let Some(message) = messages.next() {
+            *has_routing |= !messages.routing().is_empty();
+            // A job that is handed on has passed this test at the node where it first arrived.
+            if self.applies_to(&message) && !is_hidden(messages.routing()) {
+                keys.extend(self.key(&message).map(|key| (key, !message.reply.is_empty())));
+            }
+        }
         let mut repeats = 0;
         for (key, is_repeat) in &mut keys {
             *is_repeat =
@@ -123,8 +134,11 @@ impl KeyFilter {
         let mut messages = run.messages();
         let mut selection = Selection::new(run.position.map_or(0, |first| first.number));
         while let Some(message) = messages.next() {
-            if !self.applies_to(&message) || verdicts.next() == Some(false) {
+            let routing = messages.routing();
+            if !self.applies_to(&message) || is_hidden(routing) || verdicts.next() == Some(false) {
                 selection.keep(&messages, &mut self.kept);
+            } else if !routing.is_empty() {
+                selection.keep_routing(&messages, &as_repeat(routing), &mut self.kept);
             }
         }
         (!self.kept.is_empty()).then_some(Delivery::Run(Run { records: &self.kept, ..run }))

@@ -13,7 +13,7 @@ use super::names::Names;
 use super::owners::{Owner, Owners};
 use super::report::ShardReport;
 use super::screen::{Screener, Work};
-use super::service::{LaneSlot, Service};
+use super::service::LaneSlot;
 use crate::counters::Counters;
 use crate::gossip::state::{Fetched, Replica};
 use crate::gossip::{
@@ -223,6 +223,15 @@ impl Lanes {
         self.touch_all(|lane| lane.drain(now));
     }
 
+    #[inline]
+    pub fn are_ready(&self) -> bool {
+        self.driven.iter().all(|driven| driven.is_ready)
+    }
+
+    pub fn owns(&self, stream: u64) -> bool {
+        self.driven.iter().any(|driven| driven.lane.owns(stream))
+    }
+
     pub fn stranded(&self) -> u64 {
         self.driven.iter().map(|driven| driven.lane.stranded()).sum()
     }
@@ -330,7 +339,7 @@ impl Lanes {
         driver: &mut Driver,
         outbox: &mut Outbox,
         owners: &mut Owners,
-        services: &mut [Box<dyn Service>],
+        tell: &mut impl FnMut(u8, &gossip::Event),
     ) -> io::Result<Tick> {
         let mut next = self.next_unban;
         for slot in 0..self.driven.len() {
@@ -341,7 +350,7 @@ impl Lanes {
                 let slot = LaneSlot(slot as u8);
                 self.touch(slot).lane.poll_transmit(now, outbox);
                 let has_failed_dial = self.run_stream_commands(now, slot, driver.streams(), owners);
-                let has_event = self.pass_on_events(now, slot, services);
+                let has_event = self.pass_on_events(now, slot, tell);
                 self.settle(now, slot, has_failed_dial || has_event);
             }
             next = next.min(self.driven[slot].due);
@@ -390,7 +399,7 @@ impl Lanes {
         &mut self,
         now: Tick,
         slot: LaneSlot,
-        services: &mut [Box<dyn Service>],
+        tell: &mut impl FnMut(u8, &gossip::Event),
     ) -> bool {
         let driven = &mut self.driven[usize::from(slot.0)];
         let mut has_event = false;
@@ -401,7 +410,7 @@ impl Lanes {
                 continue;
             }
             self.log.event(now, driven.index, &event);
-            services.iter_mut().for_each(|each| each.handle_lane_event(driven.index, &event));
+            tell(driven.index, &event);
             has_event = true;
         }
         has_event

@@ -14,6 +14,7 @@ pub(crate) mod dht;
 pub(crate) mod dlt;
 mod events;
 mod greeter;
+mod jobs;
 mod keys;
 mod lanes;
 mod members;
@@ -34,7 +35,9 @@ use crossbeam::channel::Receiver;
 use nix::time::ClockId;
 
 pub use crate::client::GAP_SUBJECT;
+pub(crate) use crate::client::interest::Published;
 use crate::counters::Counters;
+use crate::gossip;
 use crate::io::Driver;
 use crate::time::Tick;
 pub(crate) use builder::{Builder, Gossip};
@@ -46,7 +49,7 @@ pub(crate) use report::sum_counts;
 pub use report::{Gauge, Queue, ShardReport};
 use router::Router;
 pub(crate) use screen::Hook;
-pub(crate) use service::{Context, Published, Service};
+pub(crate) use service::{Context, Service};
 
 /// Room for a turn's input to be forwarded to every neighbour.
 const OUTBOX_BYTES: usize = 2 << 20;
@@ -122,13 +125,18 @@ impl Shard {
         let mut next = router.greeter.expire(now, streams, &mut router.switch.drops);
         next = next.min(router.members.turn(now, streams, &mut router.services));
         router.each_service(streams, |service, cx| next = next.min(service.turn(cx)));
+        next = next.min(router.switch.dispatch(now, streams, &mut router.services));
         if router.switch.flush(&router.services) {
             next = now;
         }
         // Links measure round trips, so they get the time at which their packets leave.
         router.now = self.clock.now();
         let Router { now, switch, outbox, owners, services, .. } = router;
-        Ok(next.min(switch.lanes.transmit(*now, driver, outbox, owners, services)?))
+        let mut tell = |lane: u8, event: &gossip::Event| {
+            switch.jobs.dispatcher.handle_lane_event(event);
+            services.iter_mut().for_each(|service| service.handle_lane_event(lane, event));
+        };
+        Ok(next.min(switch.lanes.transmit(*now, driver, outbox, owners, &mut tell)?))
     }
 
     fn report(&mut self) -> ShardReport {

@@ -143,8 +143,12 @@ impl Shards {
             halfway,
             move |Shard { router, driver, .. }| {
                 router.each_service(driver.streams(), |service, cx| service.drain(cx, halfway));
+                router.switch.jobs.dispatcher.drain(router.now, halfway);
             },
-            |shard| shard.router.services.iter().all(|service| service.is_drained()),
+            |Shard { router, .. }| {
+                router.services.iter().all(|service| service.is_drained())
+                    && router.switch.jobs.dispatcher.is_drained(router.now)
+            },
         );
         let have_lanes_left = self.drain_step(
             deadline,

@@ -64,12 +64,18 @@ impl Retained {
             let batch = port.open(false);
             batch.push(Delivery::Run(run), Readers::MAX);
             batch.last_write = Some(self.applier.taken());
+            batch.has_routing |= audience.has_routing;
         }
     }
 
     /// Delivers anything, but gives no service a value of which it has had a later one.
     #[inline]
     pub fn deliver(&mut self, audience: &mut Audience<'_>, delivery: Delivery<'_>) {
+        audience.dispatch(delivery, |audience, delivery| self.deliver_plain(audience, delivery));
+    }
+
+    #[inline]
+    fn deliver_plain(&mut self, audience: &mut Audience<'_>, delivery: Delivery<'_>) {
         let Delivery::Run(run @ Run { has_values: true, .. }) = delivery else {
             return audience.deliver(delivery);
         };

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::owners::{Owner, Owners};
 use super::report::ShardReport;
 use super::switch::Switch;
+use crate::client::interest::{GroupId, Offer, Published, Roster};
 use crate::dedup::Key;
 use crate::gossip::state::{Member, MemberEvent, Snapshot};
 use crate::gossip::{self, Gap, Message, Messages, Producer, PublishError, Run};
@@ -55,6 +56,24 @@ pub(crate) trait Service: Any + Send {
     /// Takes word that messages were lost, in its place among the runs.
     fn handle_gap(&mut self, _now: Tick, _streams: &mut Streams, _gap: &Gap) {}
 
+    /// Its queue groups, if it can have any.
+    fn roster(&mut self) -> Option<&mut Roster> {
+        None
+    }
+
+    /// Gives a job to one member of its group. False means that there is none who may have it.
+    fn handle_job(&mut self, _now: Tick, _streams: &mut Streams, _offer: &Offer<'_>) -> bool {
+        false
+    }
+
+    /// The pattern of some subscription that gets `subject`, in `group` if one is given.
+    fn listener(&mut self, _subject: &[u8], _group: Option<GroupId>) -> Option<Vec<u8>> {
+        None
+    }
+
+    /// Takes word that nobody has heard a request that it published for `requester`.
+    fn handle_unheard(&mut self, _now: Tick, _: &mut Streams, _requester: u64, _reply: &[u8]) {}
+
     /// Takes an event of one of this shard's lanes.
     fn handle_lane_event(&mut self, _lane: u8, _event: &gossip::Event) {}
 
@@ -87,16 +106,6 @@ pub(crate) trait Service: Any + Send {
 /// One of the lanes of a shard. Messages keep their order within a lane.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct LaneSlot(pub(super) u8);
-
-/// What became of an accepted message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Published {
-    /// It is on its way to everyone but the publishing service's own subscribers on this shard.
-    /// The service hands it to those itself.
-    Fresh,
-    /// Its key was seen before, so it goes nowhere.
-    Repeat,
-}
 
 /// How far [`Context::publish_records`] came.
 pub(crate) struct Advance {
@@ -149,6 +158,37 @@ impl Context<'_> {
         self.switch.retained.snapshot(self.service, pattern)
     }
 
+    /// Has the changes to the service's groups hold for what this shard publishes next.
+    #[inline]
+    pub fn sync(&mut self, roster: &mut Roster) {
+        self.switch.sync_roster(self.now, self.service, roster);
+    }
+
+    /// Whether they hold on all shards, and are on their way to other nodes. If not, a turn follows
+    /// when they do. With `insists` they always do, however often it is asked.
+    pub fn announce(&mut self, roster: &mut Roster, insists: bool) -> bool {
+        self.sync(roster);
+        self.switch.jobs.dispatcher.announce(self.now, insists)
+    }
+
+    /// A group whose member in this service is to have the message that it has just published.
+    #[inline]
+    pub fn poll_own_job(&mut self) -> Option<GroupId> {
+        self.switch.jobs.dispatcher.poll_own_job()
+    }
+
+    /// Says what became of such a job. One that no member has taken goes elsewhere.
+    #[inline]
+    pub fn settle_job(&mut self, group: GroupId, message: &Message<'_>, is_taken: bool) {
+        let offer = Offer { group, origin: self.switch.id, position: None, message };
+        self.switch.jobs.dispatcher.settle(self.service, &offer, is_taken);
+    }
+
+    /// Counts a request that the service has answered with status 503, after [`Published::Unheard`].
+    pub fn note_unheard(&mut self) {
+        self.switch.jobs.dispatcher.note_unheard();
+    }
+
     /// Hashes a message's key, if it has one, and starts its look-up.
     #[inline]
     pub fn key(&self, message: &Message<'_>) -> Option<Key> {
@@ -156,15 +196,17 @@ impl Context<'_> {
     }
 
     /// Publishes to the cluster and to the rest of this node. The caller has checked the subject, and
-    /// `key` is what [`Context::key`] made of this message.
+    /// `key` is what [`Context::key`] made of this message. With a `requester`, the service is told
+    /// if nobody hears it.
     #[inline]
     pub fn publish(
         &mut self,
         producer: &mut Producer,
         message: &Message<'_>,
         key: Option<Key>,
+        requester: Option<u64>,
     ) -> Result<Published, PublishError> {
-        self.switch.publish(self.now, self.service, producer, message, key)
+        self.switch.publish(self.now, self.service, producer, message, key, requester)
     }
 
     /// Publishes the messages in `records`, each of which has its subject, and tells `then` what
@@ -174,7 +216,8 @@ impl Context<'_> {
         &mut self,
         producer: &mut Producer,
         records: &[u8],
-        mut then: impl FnMut(&Message<'_>, Result<Published, PublishError>) -> bool,
+        requester: Option<u64>,
+        mut then: impl FnMut(&mut Self, &Message<'_>, Result<Published, PublishError>) -> bool,
     ) -> Advance {
         let (mut messages, mut bytes) = (Messages::new(records, 0), 0);
         let mut group = SmallVec::<[_; KEYS_AHEAD]>::new();
@@ -184,12 +227,12 @@ impl Context<'_> {
             ahead.for_each(|message| group.push((message, self.key(&message))));
             assert!(!group.is_empty(), "this node wrote the records");
             for (message, key) in &group {
-                let outcome = self.publish(producer, message, *key);
+                let outcome = self.publish(producer, message, *key, requester);
                 if outcome == Err(PublishError::Busy) {
                     return Advance { bytes, is_busy: true };
                 }
                 bytes += message.record_len(true);
-                if !then(message, outcome) {
+                if !then(self, message, outcome) {
                     return Advance { bytes, is_busy: false };
                 }
             }

@@ -1,11 +1,13 @@
 //! Takes each message to where it must go: lanes, this shard's services, and the bus.
 
 use super::bus::{MAX_LENT, Port};
+use super::jobs::Jobs;
 use super::keys::KeyFilter;
 use super::lanes::Lanes;
 use super::report::{ShardCounters, ShardDrops, ShardReport};
 use super::retained::Retained;
-use super::service::{Published, Service};
+use super::service::Service;
+use crate::client::interest::{Publication, Published};
 use crate::counters::Counters;
 use crate::dedup::Key;
 use crate::gossip::{Delivery, Message, NodeId, Producer, PublishError, Record};
@@ -19,16 +21,19 @@ type ServiceSet = u8;
 const FETCHED_IN_TURN: usize = 1024;
 
 pub(super) struct Switch {
-    id: NodeId,
+    pub id: NodeId,
     shard: usize,
     pub lanes: Lanes,
     pub keys: KeyFilter,
     pub retained: Retained,
+    pub jobs: Jobs,
     pub port: Port,
     pub subscribers: ServiceSet,
+    /// Whether jobs may come for this shard, even if it has no subscribers any more.
+    expects_jobs: bool,
     first_sender: usize,
     /// Whether a publisher or a lane found the bus full in this turn.
-    is_stalled: bool,
+    pub is_stalled: bool,
     pub counters: ShardCounters,
     pub drops: ShardDrops,
 }
@@ -40,6 +45,7 @@ impl Switch {
         lanes: Lanes,
         keys: KeyFilter,
         retained: Retained,
+        jobs: Jobs,
         port: Port,
     ) -> Self {
         let (counters, drops) = Default::default();
@@ -49,8 +55,10 @@ impl Switch {
             lanes,
             keys,
             retained,
+            jobs,
             port,
             subscribers: 0,
+            expects_jobs: false,
             first_sender: 0,
             is_stalled: false,
             counters,
@@ -64,7 +72,14 @@ impl Switch {
     pub fn note_interest(&mut self, index: u8, service: &dyn Service) {
         if service.is_subscribed() != (self.subscribers & (1 << index) != 0) {
             self.subscribers ^= 1 << index;
-            self.port.set_subscribed(self.subscribers != 0);
+            self.port.set_subscribed(self.subscribers != 0 || self.expects_jobs);
+        }
+    }
+
+    #[inline]
+    pub fn note_jobs_expected(&mut self, expects_jobs: bool) {
+        if std::mem::replace(&mut self.expects_jobs, expects_jobs) != expects_jobs {
+            self.port.set_subscribed(self.subscribers != 0 || expects_jobs);
         }
     }
 
@@ -76,42 +91,60 @@ impl Switch {
         producer: &mut Producer,
         message: &Message<'_>,
         key: Option<Key>,
+        requester: Option<u64>,
     ) -> Result<Published, PublishError> {
+        let Self { id, lanes, keys, retained, jobs, port, is_stalled, drops, .. } = self;
         let publisher: ServiceSet = 1 << service;
-        let for_self = self.subscribers & !publisher != 0;
-        let is_retained = self.retained.applier.is_retained(message);
-        let for_bus =
-            for_self || self.port.has_audience() || (is_retained && self.port.is_shared());
-        if for_bus && !self.port.has_room() {
-            self.is_stalled = true;
-            return Err(PublishError::Busy);
-        }
-        // The key is noted only once the lane has the message, or a retry would be taken for a repeat.
-        let (had_it, mut stamp) = (if for_self { publisher } else { ServiceSet::MAX }, None);
-        let mut hand_to_lane = || {
-            if !is_retained {
-                return self.lanes.publish(now, producer, message.into());
+        let has_neighbours = self.subscribers & !publisher != 0;
+        let is_routed = jobs.dispatcher.may_route(now, message.subject) || requester.is_some();
+        let mut send = |routing: &[u8], returns: bool| {
+            let for_self = has_neighbours || returns;
+            let is_retained = retained.applier.is_retained(message);
+            let for_bus = for_self || port.has_audience() || (is_retained && port.is_shared());
+            if for_bus && !port.has_room() {
+                *is_stalled = true;
+                return Err(PublishError::Busy);
             }
-            let send = |record: Record<'_>| self.lanes.publish(now, producer, record);
-            stamp = Some(self.retained.applier.publish(now, message, (publisher, had_it), send)?);
-            Ok(())
-        };
-        let is_fresh = match key {
-            Some(key) => self.keys.admit(now, key, !message.reply.is_empty(), hand_to_lane)?,
-            None => hand_to_lane().map(|()| true)?,
-        };
-        if !is_fresh {
-            self.drops.repeated_key_at_publish += 1;
-            return Ok(Published::Repeat);
-        }
-        if for_bus {
-            let batch = self.port.open(for_self);
-            batch.push_message(self.id, None, Record { message, stamp: stamp.as_ref() }, had_it);
-            if is_retained {
-                batch.last_write = Some(self.retained.applier.taken());
+            // The key is noted only once the lane has the message, or a retry would be taken for a repeat.
+            let (had_it, mut stamp) = (if for_self { publisher } else { ServiceSet::MAX }, None);
+            let mut hand_to_lane = || {
+                if !is_retained {
+                    return lanes.publish(now, producer, Record { routing, ..message.into() });
+                }
+                let send =
+                    |record: Record<'_>| lanes.publish(now, producer, Record { routing, ..record });
+                stamp = Some(retained.applier.publish(now, message, (publisher, had_it), send)?);
+                Ok(())
+            };
+            let is_fresh = match key {
+                Some(key) => keys.admit(now, key, !message.reply.is_empty(), hand_to_lane)?,
+                None => hand_to_lane().map(|()| true)?,
+            };
+            if !is_fresh {
+                drops.repeated_key_at_publish += 1;
+                return Ok(false);
             }
+            if for_bus {
+                let batch = port.open(for_self);
+                batch.push_message(
+                    *id,
+                    None,
+                    Record { message, stamp: stamp.as_ref(), routing },
+                    had_it,
+                );
+                batch.has_routing |= !routing.is_empty();
+                if is_retained {
+                    batch.last_write = Some(retained.applier.taken());
+                }
+            }
+            Ok(true)
+        };
+        if !is_routed {
+            return Ok(if send(&[], false)? { Published::Fresh } else { Published::Repeat });
         }
-        Ok(Published::Fresh)
+        let is_keyed = key.is_some() && message.reply.is_empty();
+        let publication = Publication { service, message, is_keyed, requester, has_neighbours };
+        jobs.dispatcher.publish(now, publication, send)
     }
 
     /// Hands what is on the bus to the services.
@@ -133,8 +166,15 @@ impl Switch {
                 let Some(batch) = self.port.receive(from) else { break };
                 for (delivery, had_it) in batch.iter() {
                     let skipped = if from == self.shard { had_it } else { 0 };
-                    let mut audience =
-                        Audience { now, streams, services, set: self.subscribers & !skipped };
+                    let mut audience = Audience {
+                        now,
+                        streams,
+                        services,
+                        jobs: &mut self.jobs,
+                        set: self.subscribers & !skipped,
+                        skipped,
+                        has_routing: batch.has_routing,
+                    };
                     self.retained.deliver(&mut audience, delivery);
                 }
                 if let Some(number) = batch.last_write {
@@ -153,11 +193,19 @@ impl Switch {
         streams: &mut Streams,
         services: &mut [Box<dyn Service>],
     ) {
-        let Self { lanes, keys, retained, port, subscribers, is_stalled, .. } = self;
+        let Self { lanes, keys, retained, jobs, port, subscribers, is_stalled, .. } = self;
         keys.tend(now);
         let for_bus = port.has_audience();
-        let has_audience = *subscribers != 0 || for_bus;
-        let audience = &mut Audience { now, streams, services, set: *subscribers };
+        let has_audience = *subscribers != 0 || for_bus || self.expects_jobs;
+        let audience = &mut Audience {
+            now,
+            streams,
+            services,
+            jobs,
+            set: *subscribers,
+            skipped: 0,
+            has_routing: false,
+        };
         let mut has_room = |audience: &Audience<'_>, port: &mut Port, for_bus: bool| {
             let is_ready = !is_behind(audience.services);
             let is_full = is_ready && for_bus && !port.has_room();
@@ -169,8 +217,11 @@ impl Switch {
             if !has_room(audience, port, for_bus || has_values) {
                 return false;
             }
+            audience.has_routing = false;
             let delivery = match delivery {
-                Delivery::Run(run) if has_values || has_audience => keys.filter(now, run),
+                Delivery::Run(run) if has_values || has_audience => {
+                    keys.filter(now, run, &mut audience.has_routing)
+                }
                 Delivery::Run(_) => None,
                 gap => {
                     retained.applier.values().note_gap(now);
@@ -180,9 +231,11 @@ impl Switch {
             match delivery {
                 Some(Delivery::Run(run)) if has_values => retained.take_run(audience, port, run),
                 Some(delivery) => {
-                    audience.deliver(delivery);
+                    retained.deliver(audience, delivery);
                     if for_bus {
-                        port.open(false).push(delivery, ServiceSet::MAX);
+                        let batch = port.open(false);
+                        batch.push(delivery, ServiceSet::MAX);
+                        batch.has_routing |= audience.has_routing;
                     }
                 }
                 None => {}
@@ -213,6 +266,7 @@ impl Switch {
         self.counters.read_into(&mut report.counts);
         self.drops.read_into(&mut report.counts);
         self.lanes.report(now, report);
+        self.jobs.report(report);
         self.retained.report(self.shard == 0, report);
         if self.shard == 0 {
             self.keys.report(now, report);
@@ -231,7 +285,11 @@ pub(super) struct Audience<'a> {
     pub now: Tick,
     pub streams: &'a mut Streams,
     pub services: &'a mut [Box<dyn Service>],
+    pub jobs: &'a mut Jobs,
     pub set: ServiceSet,
+    /// Those that have published the delivery at hand, and whether it may have routing fields.
+    pub skipped: ServiceSet,
+    pub has_routing: bool,
 }
 
 impl Audience<'_> {

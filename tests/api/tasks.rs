@@ -82,7 +82,12 @@ fn a_subscription_is_a_stream_whose_task_can_answer_requests() {
     let headers = bruit::header_block([("Name", "José"), ("Nats-Msg-Id", "7")]).unwrap();
     let request = Message::new("greet", b"").with_headers(&headers);
     assert!(matches!(
-        node.request(Message::new("void", b""), SHORT),
+        node.request(Message::new("void", b""), PATIENCE),
+        Err(bruit::RequestError::NoResponders)
+    ));
+    let _silent = node.subscribe("silent").unwrap();
+    assert!(matches!(
+        node.request(Message::new("silent", b""), SHORT),
         Err(bruit::RequestError::TimedOut)
     ));
     let mut requester = node.requester().unwrap();

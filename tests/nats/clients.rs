@@ -1,8 +1,8 @@
 //! The NATS project's own clients, unchanged, against a three-node cluster.
 //!
 //! Each program in `tools/clients` is given the three client addresses and, for a secure cluster, a
-//! certificate and a token. Across relays it checks wildcards, headers, a repeated key, and a request
-//! and answer of 1 MiB. Then it asks for the first node to be killed, and its client, which was told
+//! certificate and a token. Across relays it checks wildcards, headers, a repeated key, a request
+//! and answer of 1 MiB and, in Python and Node.js, the service API. Then it asks for the first node to be killed, and its client, which was told
 //! of no other, must fail over and get its subscription back. On the way it makes the mistakes
 //! that an application survives on nats-server.
 //!

@@ -213,7 +213,8 @@ fn request_prints_the_answers_and_sub_the_subjects() {
         }
     });
     assert_eq!(sub.finish().1, b"ask who?\nask who?\n");
-    assert_fails(run(at(&node, &["request", "void", "--timeout=50ms"]), b"x"), 1, "no answer");
+    assert_fails(run(at(&node, &["request", "ask", "--timeout=50ms"]), b"x"), 1, "no answer");
+    assert_fails(run(at(&node, &["request", "void", "--timeout=60s"]), b"x"), 1, "nobody listens");
     assert_fails(run(at(&node, &["pub", "a", "x", "--header=no colon"]), b""), 2, "NAME:VALUE");
     let outcome =
         run(bruit(&["pub", "a", "x", &format!("--server=nats://ann:hunter2@{unused}")]), b"");

@@ -1,6 +1,7 @@
 //! The same seeded command sequences go to bruit and to nats-server, and the replies must agree.
 //!
-//! The sequences keep clear of the differences that docs/clients.md lists.
+//! The sequences keep clear of the differences that docs/clients.md lists. Queue groups and
+//! requests, where a server has a choice, are compared in `differential_groups`.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -174,21 +175,41 @@ fn transcript(server: SocketAddr, seed: u64) -> Vec<(String, Vec<Vec<Reply>>)> {
     (0..STEPS).map(step).collect()
 }
 
+/// A running nats-server, and a users file that gives bruit the same users.
+pub struct Reference {
+    pub address: SocketAddr,
+    pub users: String,
+    _kept: (Process, tempfile::TempDir),
+}
+
+impl Reference {
+    /// `None` if the test has to be skipped.
+    pub fn start(config: &str, users: &str) -> Option<Self> {
+        let program = program("nats-server")?;
+        let files = tempfile::tempdir().unwrap();
+        let [config, users] = [("nats", config), ("users", users)].map(|(name, text)| {
+            std::fs::write(files.path().join(name), text).unwrap();
+            files.path().join(name).to_str().unwrap().to_owned()
+        });
+        let mut nats = command(program);
+        nats.args(["--addr", "127.0.0.1", "--port", "-1", "--config", &config])
+            .stderr(Stdio::piped());
+        let mut nats = Process::spawn(&mut nats).unwrap();
+        let mut log = BufReader::new(nats.0.stderr.take().unwrap()).lines().map_while(Result::ok);
+        let reference =
+            log.find_map(|line| line.split_once("client connections on ")?.1.parse().ok());
+        std::thread::spawn(move || log.count());
+        Some(Self { address: reference.expect("nats-server starts"), users, _kept: (nats, files) })
+    }
+}
+
 #[test]
 fn bruit_and_nats_server_give_the_same_replies() {
-    let Some(program) = program("nats-server") else { return };
-    let files = tempfile::tempdir().unwrap();
-    let [config, users] = [("nats", NATS_CONFIG), ("users", BRUIT_USERS)].map(|(name, text)| {
-        std::fs::write(files.path().join(name), text).unwrap();
-        files.path().join(name).to_str().unwrap().to_owned()
-    });
-    let mut nats = command(program);
-    nats.args(["--addr", "127.0.0.1", "--port", "-1", "--config", &config]).stderr(Stdio::piped());
-    let mut nats = Process::spawn(&mut nats).unwrap();
-    let mut log = BufReader::new(nats.0.stderr.take().unwrap()).lines().map_while(Result::ok);
-    let reference = log.find_map(|line| line.split_once("client connections on ")?.1.parse().ok());
-    let reference = reference.expect("nats-server starts");
-    std::thread::spawn(move || log.count());
+    let Some(Reference { address: reference, users, _kept }) =
+        Reference::start(NATS_CONFIG, BRUIT_USERS)
+    else {
+        return;
+    };
     // On one shard, as in nats-server, a message is queued for all before its publisher's next PONG.
     let node =
         Node::start(&["--shards=1", "--client-max-subscriptions=5", "--client-users-file", &users]);

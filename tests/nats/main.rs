@@ -8,9 +8,12 @@ mod clients;
 mod command_line;
 mod crowds;
 mod differential;
+mod differential_groups;
 mod logins;
 mod monitoring;
 mod port;
+mod queues;
+mod requests;
 
 use support::{command, output, program};
 use tempfile::TempDir;

@@ -4,13 +4,15 @@
 const assert = require("node:assert/strict");
 const { setTimeout: sleep } = require("node:timers/promises");
 const nats = require("@nats-io/transport-node");
+// Version 2 has the service API built in.
+const nats2 = require("nats");
 
 const PATIENCE = 60_000;
 const PAUSE = 50;
 
-function connect(address, [caFile, token]) {
+function connect(address, [caFile, token], library = nats) {
   const secure = caFile ? { tls: { caFile }, token } : {};
-  return nats.connect({ servers: address, reconnectTimeWait: PAUSE, ...secure });
+  return library.connect({ servers: address, reconnectTimeWait: PAUSE, ...secure });
 }
 
 // Returns a function that waits for the next message.
@@ -52,10 +54,33 @@ async function largeRequest(near, far) {
   assert.ok(reversed(question).equals((await answer).data));
 }
 
-async function refusals(client) {
-  const next = await subscribe(client, "jobs", { queue: "workers" });
-  await assert.rejects(next, /no queue groups/);
-  await client.flush();
+// Two instances on other relays share the requests, and both are discovered.
+async function services(addresses, secure) {
+  const clients = await Promise.all(addresses.map((address) => connect(address, secure, nats2)));
+  const [near, ...others] = clients;
+  const [counts, instances] = [[0, 0], []];
+  for (const [index, client] of others.entries()) {
+    const service = await client.services.add({ name: "maths", version: "1.0.0" });
+    service.addEndpoint("double", (_, request) => {
+      counts[index] += 1;
+      request.respond(request.string().repeat(2));
+    });
+    await client.flush();
+    instances.push(service);
+  }
+  let count = 0;
+  for (; counts.includes(0); count += 1) {
+    assert.equal((await near.request("double", "ab", { timeout: PATIENCE })).string(), "abab");
+  }
+  const finder = near.services.client({ strategy: "count", maxMessages: 2, maxWait: PATIENCE });
+  let counted = 0;
+  for await (const stats of await finder.stats("maths")) {
+    counted += stats.endpoints[0].num_requests;
+  }
+  assert.equal(counted, count);
+  await Promise.all(instances.map((service) => service.stop()));
+  await assert.rejects(near.request("treble", "ab", { timeout: PATIENCE }), { code: "503" });
+  await Promise.all(clients.map((client) => client.close()));
 }
 
 async function mistakes(client) {
@@ -101,7 +126,8 @@ async function main(addresses, secure) {
   await wildcards(near, far);
   await headersAndKeys(near, middle, far);
   await largeRequest(near, far);
-  await refusals(middle);
+  await services(addresses, secure);
+  await assert.rejects(near.request("void", "", { timeout: PATIENCE }), /no responders/);
   await mistakes(middle);
   await failover(near, far);
   await Promise.all(clients.map((client) => client.close()));

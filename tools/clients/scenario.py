@@ -5,10 +5,13 @@ import ssl
 import sys
 
 import nats
+import nats.micro
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
+from nats.errors import NoRespondersError
 from nats.js.errors import ServiceUnavailableError
+from nats.micro.request import Request
 
 PATIENCE = 60
 PAUSE = 0.05
@@ -85,9 +88,36 @@ async def large_request(near: Client, far: Client) -> None:
     assert (await answer).data == question[::-1]
 
 
+async def services(near: Client, others: list[Client]) -> None:
+    """Two instances on other relays share the requests, and both are discovered."""
+
+    async def double(request: Request) -> None:
+        await request.respond(request.data * 2)
+
+    instances = []
+    for client in others:
+        service = await nats.micro.add_service(client, name="maths", version="1.0.0")
+        await service.add_endpoint(name="double", handler=double)
+        await subscribe(client, "unused")
+        instances.append(service)
+    count = 0
+    while not all(each.stats().endpoints[0].num_requests for each in instances):
+        assert (await near.request("double", b"ab", PATIENCE)).data == b"abab"
+        count += 1
+    pongs = await subscribe(near, "pongs")
+    await near.publish("$SRV.PING.maths", reply="pongs")
+    assert len({(await pongs.next_msg(PATIENCE)).data for _ in instances}) == 2
+    assert sum(each.stats().endpoints[0].num_requests for each in instances) == count
+    for service in instances:
+        await service.stop()
+    try:
+        await near.request("treble", b"ab", PATIENCE)
+    except NoRespondersError:
+        return
+    raise AssertionError("a request that nobody heard was answered")
+
+
 async def refusals(client: Client) -> None:
-    await subscribe(client, "jobs", "workers")
-    assert any("no queue groups" in error for error in errors), errors
     try:
         await client.jetstream(timeout=PATIENCE).account_info()
     except ServiceUnavailableError as error:
@@ -133,6 +163,7 @@ async def main(addresses: list[str], secure: list[str]) -> None:
     await headers_and_keys(near, middle, far)
     await keyed_requests([near, middle, far])
     await large_request(near, far)
+    await asyncio.wait_for(services(near, [middle, far]), PATIENCE)
     await refusals(middle)
     await mistakes(middle)
     await asyncio.wait_for(failover(near, far), PATIENCE)

@@ -46,11 +46,15 @@ impl User {
             rate.map(Quota::new).ok_or("bytes_per_second must be a size such as \"1MiB\"")
         });
         // As in nats-server, a user that only answers need not list what else it may not publish.
-        let publish = self.publish.or(self.allow_responses.then(Vec::new));
+        let allow = self.publish.or(self.allow_responses.then(Vec::new));
+        let publish = Rule { allow, deny: self.deny_publish };
+        if publish.names_a_queue() {
+            return Err("only subscribe and deny_subscribe can name a queue group after a space");
+        }
         Ok(Account {
             name: self.name,
             may_respond: self.allow_responses,
-            publish: Rule { allow: publish, deny: self.deny_publish },
+            publish,
             subscribe: Rule { allow: self.subscribe, deny: self.deny_subscribe },
             messages: self.messages_per_second.map(Quota::new),
             bytes: bytes.transpose()?,

@@ -8,6 +8,7 @@ use super::{Incident, Server};
 use crate::client::connection::Wait;
 use crate::client::end::{End, error_line};
 use crate::client::group::Extent;
+use crate::client::interest::Published;
 use crate::client::parser::Command;
 use crate::client::refusal::{Cause, Refusal};
 use crate::client::text::Headers;
@@ -44,22 +45,35 @@ impl Server {
         keys: &[Option<Key>],
     ) -> (usize, Result<(), Stop>) {
         let mut extent = Extent::default();
-        let obstacle = self.hand_to_cluster(now, host, stream, messages, keys, &mut extent).err();
-        let (wires, group) = (host.wires(), &messages[..extent.count]);
-        let mut outcome = Ok(());
+        if self.subscriptions.roster.is_changed() {
+            host.sync(&mut self.subscriptions.roster);
+        }
+        let ending = self.hand_to_cluster(now, host, stream, messages, keys, &mut extent);
+        let mut is_unheard = matches!(ending, Ok(Published::Unheard));
+        let (group, mut outcome) = (&messages[..extent.count], Ok(()));
         if let (Some(first), Some(connection)) = (group.first(), self.connections.get(stream)) {
             let audience =
                 if connection.wants_echo { Audience::All } else { Audience::AllBut(stream) };
             if connection.is_verbose {
-                self.say(now, wires, stream, OK);
+                self.say(now, host.wires(), stream, OK);
                 // That may have closed the connection, and with it a part of the route.
                 self.subscriptions.resolve(first.subject, &mut self.connections);
             }
-            if self.fan_out(now, wires, group, extent, audience) {
+            let mut is_held = self.fan_out(now, host.wires(), group, extent, audience);
+            if !self.own_jobs.is_empty() {
+                let (is_taken, holds) = self.give_own_jobs(now, host, group, audience);
+                (is_unheard, is_held) = (is_unheard && !is_taken, is_held || holds);
+            }
+            if is_held {
                 outcome = Err(Stop::Wait(Wait::Subscribers));
             }
         }
-        match obstacle {
+        if let Some(request) = group.last().filter(|_| is_unheard) {
+            host.note_unheard();
+            self.handle_unheard(now, host.wires(), stream, request.reply);
+        }
+        let wires = host.wires();
+        match ending.err() {
             None => return (group.len(), outcome),
             Some(Obstacle::Stop(stop)) => return (group.len(), Err(stop)),
             Some(Obstacle::Repeat) => self.acknowledge(now, wires, stream),
@@ -71,7 +85,8 @@ impl Server {
         (group.len() + 1, outcome)
     }
 
-    /// Adds each message that the cluster takes to `extent`, until the group ends.
+    /// Adds each message that the cluster takes to `extent`, until the group ends. Returns what became
+    /// of the last.
     #[inline(always)]
     fn hand_to_cluster<'a>(
         &mut self,
@@ -81,7 +96,7 @@ impl Server {
         messages: &[Message<'a>],
         keys: &[Option<Key>],
         extent: &mut Extent,
-    ) -> Result<(), Obstacle<'a>> {
+    ) -> Result<Published, Obstacle<'a>> {
         let end = |end| Obstacle::Stop(Stop::End(end));
         let is_proper = self.subscriptions.resolve(messages[0].subject, &mut self.connections);
         let (mut subject, mut is_allowed) = (&[][..], false);
@@ -124,16 +139,21 @@ impl Server {
             if let Some(opens) = account.over_quota_until(now) {
                 return Err(Obstacle::Stop(Stop::Wait(Wait::Quota(opens + QUOTA_REST))));
             }
-            let is_fresh = host.publish(&mut connection.producer, message, *key).map_err(
-                |error| match error {
+            let hears =
+                |id: &u32| connection.wants_echo || self.subscriptions.all[*id].stream != stream;
+            let is_in_doubt = has_reply
+                && connection.wants_no_responders
+                && !self.subscriptions.route.targets.iter().any(hears);
+            let published = host
+                .publish(&mut connection.producer, message, *key, is_in_doubt.then_some(stream))
+                .map_err(|error| match error {
                     PublishError::Busy => Obstacle::Stop(Stop::Wait(Wait::Cluster)),
                     PublishError::BadField => refused(Cause::Key),
                     PublishError::StoreFull => refused(Cause::StoreFull),
                     PublishError::BadTtl => refused(Cause::Ttl),
                     PublishError::TooLarge { .. } => end(End::PayloadTooLarge),
                     PublishError::Draining => end(End::Drain),
-                },
-            )?;
+                })?;
             account.charge(now, message.size());
             if is_answer {
                 connection.responses.iter_mut().for_each(|it| it.note_answered(subject));
@@ -142,16 +162,22 @@ impl Server {
             connection.meter.total.in_bytes += message.size() as u64;
             self.tally.traffic.published_messages += 1;
             self.tally.traffic.published_bytes += message.size() as u64;
-            if !is_fresh {
+            if published == Published::Repeat {
                 return Err(Obstacle::Repeat);
             }
+            while let Some(group) = host.poll_own_job() {
+                self.own_jobs.push((extent.count, group));
+            }
             extent.add(message);
+            if published == Published::Unheard {
+                return Ok(published);
+            }
             // Each `+OK` goes before its own message.
             if extent.is_full(self.subscriptions.route.targets.len()) || connection.is_verbose {
                 break;
             }
         }
-        Ok(())
+        Ok(Published::Fresh)
     }
 
     /// Answers the caller alone, as a server without JetStream does, so that it need not time out.
@@ -182,7 +208,12 @@ impl Server {
         match command {
             Command::Subscribe { pattern, queue, sid } => {
                 if let Err(cause) = self.subscribe(host, stream, pattern, queue, sid)? {
-                    self.refuse(now, host.wires(), stream, Refusal::Subscribe(pattern, cause));
+                    self.refuse(
+                        now,
+                        host.wires(),
+                        stream,
+                        Refusal::Subscribe(pattern, queue, cause),
+                    );
                     return Ok(());
                 }
             }
@@ -195,22 +226,20 @@ impl Server {
         Ok(())
     }
 
-    fn subscribe<'a>(
+    fn subscribe(
         &mut self,
         host: &impl Host,
         stream: StreamId,
-        pattern: &'a [u8],
-        queue: &'a [u8],
+        pattern: &[u8],
+        queue: &[u8],
         sid: &[u8],
-    ) -> Result<Result<(), Cause<'a>>, End> {
+    ) -> Result<Result<(), Cause>, End> {
         let connection = self.connections.get(stream).ok_or(End::Left)?;
         let account = connection.account.as_deref().ok_or(End::Unauthorized)?;
         if !text::is_word(sid) {
             return Err(End::ParserError);
         }
-        Ok(if !queue.is_empty() {
-            Err(Cause::QueueGroup(queue))
-        } else if !account.subscribe.allows(pattern) {
+        Ok(if !account.subscribe.allows_in(pattern, queue) {
             Err(Cause::Permission)
         } else if connection.subscriptions.len() >= self.config.client_max_subscriptions
             || !self.subscriptions.has_room(self.config.client_subscription_bytes.0)
@@ -220,8 +249,17 @@ impl Server {
             Ok(())
         } else if !text::is_pattern(pattern) {
             Err(Cause::Subject)
+        } else if !queue.is_empty() && !text::is_queue_name(queue) {
+            Err(Cause::QueueName)
+        } else if !queue.is_empty() {
+            let enrolment =
+                self.subscriptions.roster.join(pattern, queue).ok_or(Cause::TooManyGroups);
+            enrolment.map(|enrolment| {
+                connection.has_joined_group = true;
+                self.subscriptions.insert(connection, pattern, sid, Some(enrolment));
+            })
         } else {
-            self.subscriptions.insert(connection, pattern, sid);
+            self.subscriptions.insert(connection, pattern, sid, None);
             if let Some(snapshot) = host.snapshot(pattern) {
                 self.owe_values(stream, sid, snapshot);
             }

@@ -24,13 +24,15 @@ pub(super) enum Audience {
     All,
     AllBut(StreamId),
     Only(StreamId),
+    /// One subscription in a queue group, in place of the route's plain ones.
+    Member(u32),
 }
 
 impl Audience {
     #[inline]
-    fn includes(self, stream: StreamId) -> bool {
+    pub fn includes(self, stream: StreamId) -> bool {
         match self {
-            Self::All => true,
+            Self::All | Self::Member(_) => true,
             Self::AllBut(other) => stream != other,
             Self::Only(only) => stream == only,
         }
@@ -62,10 +64,7 @@ impl Server {
             if is_routed && self.subscriptions.route.targets.is_empty() {
                 continue;
             }
-            if is_routed
-                && (message.reply.is_empty() || text::is_subject(message.reply))
-                && (message.headers.is_empty() || text::header_key(message.headers).is_some())
-            {
+            if is_routed && text::is_fit(&message) {
                 extent.add(&message);
                 group.push(message);
             } else {
@@ -87,7 +86,11 @@ impl Server {
         extent: Extent,
         audience: Audience,
     ) -> bool {
-        let copies = self.subscriptions.route.targets.len().saturating_sub(1);
+        let targets = match &audience {
+            Audience::Member(id) => std::slice::from_ref(id),
+            _ => &self.subscriptions.route.targets,
+        };
+        let copies = targets.len().saturating_sub(1);
         let is_large = |size: usize| size >= SHARED_LEN && size * copies >= SHARED_COPIES_LEN;
         let has_large = is_large(extent.size) && group.iter().any(|it| is_large(it.size()));
         if (has_large || self.subscriptions.route.has_overlap) && group.len() > 1 {
@@ -96,9 +99,9 @@ impl Server {
         let body = has_large
             .then(|| self.outflow.bodies.share(&[group[0].headers, group[0].payload, b"\r\n"]));
         let (mut is_held, mut needs_tidying) = (false, false);
-        let is_stencilled = self.subscriptions.route.targets.len() > 1 && extent.suits_stencil();
+        let is_stencilled = copies > 0 && extent.suits_stencil();
         self.stencil.clear();
-        for &id in &self.subscriptions.route.targets {
+        for &id in targets {
             let subscription = &mut self.subscriptions.all[id];
             let connection = self.connections.get(subscription.stream);
             let Some(connection) = connection.filter(|_| audience.includes(subscription.stream))
@@ -150,7 +153,8 @@ impl Server {
             }
         }
         if needs_tidying {
-            self.tidy_route(wires);
+            let targets = targets.to_vec();
+            self.tidy(wires, targets);
         }
         is_held
     }
@@ -169,10 +173,10 @@ impl Server {
         })
     }
 
-    /// Removes the route's subscriptions that have had their fill, and its slow consumers.
+    /// Removes those of these subscriptions that have had their fill, and their slow consumers.
     #[cold]
-    fn tidy_route(&mut self, wires: &mut impl Wires) {
-        for id in std::mem::take(&mut self.subscriptions.route.targets) {
+    fn tidy(&mut self, wires: &mut impl Wires, targets: Vec<u32>) {
+        for id in targets {
             let Some(subscription) = self.subscriptions.all.get(id) else { continue };
             let stream = subscription.stream;
             let Some(connection) = self.connections.get(stream) else { continue };

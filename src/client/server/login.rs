@@ -90,7 +90,9 @@ impl Server {
             Some(1) => true,
             Some(_) => return Err(End::BadProtocolVersion.into()),
         };
-        if options.no_responders == Some(true) && connection.headers == Headers::Without {
+        connection.wants_no_responders =
+            options.no_responders.unwrap_or(connection.wants_no_responders);
+        if connection.wants_no_responders && connection.headers == Headers::Without {
             return Err(End::NoRespondersWithoutHeaders.into());
         }
         let tls = connection.outlet.transport().and_then(|transport| transport.tls.as_ref());
@@ -158,14 +160,17 @@ impl Server {
             *opens = now;
         }
         self.subscriptions.forget_route();
-        let patterns =
-            connection.subscriptions.iter().map(|id| (*id, self.subscriptions.pattern(*id)));
-        let revoked: Vec<_> = patterns.filter(|(_, it)| !account.subscribe.allows(it)).collect();
-        for (id, _) in &revoked {
+        let subscriptions = &self.subscriptions;
+        let describe =
+            |id: &u32| (*id, subscriptions.pattern(*id), subscriptions.queue(*id).to_vec());
+        let all = connection.subscriptions.iter().map(describe);
+        let revoked: Vec<_> =
+            all.filter(|(_, it, queue)| !account.subscribe.allows_in(it, queue)).collect();
+        for (id, ..) in &revoked {
             self.subscriptions.remove(connection, *id);
         }
-        for (_, pattern) in &revoked {
-            self.refuse(now, wires, stream, Refusal::Subscribe(pattern, Cause::Permission));
+        for (_, pattern, queue) in &revoked {
+            self.refuse(now, wires, stream, Refusal::Subscribe(pattern, queue, Cause::Permission));
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ mod commands;
 mod deliver;
 mod greeting;
 mod input;
+mod jobs;
 mod login;
 mod output;
 mod promise;
@@ -21,6 +22,7 @@ use super::connection::{Connection, Connections, Wait};
 use super::end::{End, error_line};
 use super::group::Stencil;
 use super::inlet::Inflow;
+use super::interest::{GroupId, Wheel};
 use super::outlet::{Outflow, Outlet};
 use super::subscriptions::Subscriptions;
 use super::workers::Offload;
@@ -84,6 +86,10 @@ pub struct Server {
     /// Connections that have ended and are still sent their backlog, each until a deadline.
     closing: HashMap<StreamId, (Outlet, Tick), ahash::RandomState>,
     subscriptions: Subscriptions,
+    /// Chooses among the members of a queue group.
+    wheel: Wheel,
+    /// The messages of the group in hand that are jobs for members here.
+    own_jobs: Vec<(usize, GroupId)>,
     stencil: Stencil,
     inflow: Inflow,
     outflow: Outflow,
@@ -124,7 +130,9 @@ impl Server {
             offload: Offload::new(shared.workers.clone(), wake),
             connections: Connections::default(),
             closing: HashMap::default(),
-            subscriptions: Subscriptions::new(shared.budget.clone()),
+            subscriptions: Subscriptions::new(shared.budget.clone(), shared.shards),
+            wheel: Wheel::default(),
+            own_jobs: Vec::new(),
             stencil: Stencil::default(),
             inflow: Inflow::default(),
             outflow: Outflow::new(config, Pacer::new(config, shared.bystanders.clone())),

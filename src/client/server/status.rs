@@ -91,6 +91,7 @@ impl Server {
             Some(SubscriptionStatus {
                 cid: self.connections.get(subscription.stream)?.profile.id,
                 subject: self.pattern_text(id),
+                qgroup: String::from_utf8_lossy(self.subscriptions.queue(id)).into_owned(),
                 sid: String::from_utf8_lossy(&subscription.sid).into_owned(),
                 msgs: subscription.delivered,
             })

@@ -81,7 +81,8 @@ fn a_refused_command_gets_an_error_that_clients_survive_and_the_connection_carri
         (hpub("a", "NATS/1.0\r\nA: b\r\n\r\nPING\r\n\r\n", ""), "Invalid Headers"),
         ("SUB a.>.b 2\r\n".to_owned(), "Subscription to \"a.>.b\": Invalid Subject"),
         ("PUB $BRUIT.gap 0\r\n\r\n".to_owned(), "Publish to \"$BRUIT.gap\""),
-        ("SUB a q 2\r\n".to_owned(), "\"a\" using queue \"q\": bruit has no queue groups"),
+        ("SUB a q\u{b} 2\r\n".to_owned(), "\"a\" using queue \"q\\u{b}\": Invalid Queue Name"),
+        (format!("SUB a {} 2\r\n", "q".repeat(1025)), "Invalid Queue Name"),
     ];
     let mut rig = Rig::open();
     let client = rig.client("SUB > 1\r\n");

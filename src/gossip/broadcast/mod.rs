@@ -314,6 +314,10 @@ impl Broadcast {
         }
     }
 
+    pub fn owns(&self, stream: u64) -> bool {
+        self.streams.find(stream).is_some_and(|slot| self.streams[slot].tag.is_own)
+    }
+
     /// The messages published here that no other node is known to have.
     pub fn unacknowledged(&self) -> u64 {
         self.publisher

@@ -110,7 +110,7 @@ impl Applier {
             store.drops.refused += 1;
             return Err(PublishError::StoreFull);
         }
-        send(Record { message, stamp: Some(&stamp) })?;
+        send(Record { stamp: Some(&stamp), ..message.into() })?;
         self.taken += 1;
         store.put(now, place, &item, mark(self.taken, self.shard, direct));
         drop(store);
@@ -161,7 +161,7 @@ impl Applier {
         }
         scratch.clear();
         let message = &item.as_stored(&mut self.headers);
-        Record { message, stamp: Some(&item.stamp()) }.write(true, scratch);
+        Record { stamp: Some(&item.stamp()), ..message.into() }.write(true, scratch);
         let origin = item.version.origin;
         Some(Run { origin, hops: 0, position: None, has_values: true, records: scratch })
     }

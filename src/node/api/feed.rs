@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::neighbors::Change;
 use super::wait;
+use crate::client::interest::Enrolment;
 use crate::client::{Credit, Pacer, is_subject};
 use crate::gossip::state::Snapshot;
 use crate::gossip::subject::{self, RESERVED_PREFIX};
@@ -107,6 +108,8 @@ pub(super) struct Feed {
     changes: Vec<Change>,
     /// The retained values that it has yet to be given.
     pub snapshot: Option<Snapshot>,
+    /// There is one if it is in a queue group.
+    pub enrolment: Option<Enrolment>,
     /// The bytes in the queue, when last seen.
     queued: usize,
     /// What has found no room, by origin. While there is any, nothing else is queued.
@@ -129,6 +132,7 @@ impl Feed {
             open: Batch::default(),
             changes: Vec::new(),
             snapshot: None,
+            enrolment: None,
             queued: 0,
             missed: BTreeMap::new(),
             credit: Credit::FULL,

@@ -7,8 +7,9 @@ use std::task;
 use crossbeam::queue::ArrayQueue;
 use rtrb::Consumer;
 
+use super::service::Feeds;
 use super::wait;
-use crate::gossip::{Message, Producer, PublishError};
+use crate::gossip::{Messages, Producer, PublishError};
 use crate::shard::{Context, Published};
 
 pub(super) struct Signals {
@@ -30,6 +31,8 @@ pub(super) struct Intake {
     ring: Consumer<u8>,
     signals: Arc<Signals>,
     pub producer: Producer,
+    /// The feed that is told when nobody hears a request, if this is a requester's.
+    pub inbox: Option<u32>,
     /// What was last taken from the ring, of which `published` bytes are done.
     records: Vec<u8>,
     published: usize,
@@ -58,7 +61,16 @@ impl Intake {
             task: ArrayQueue::new(1),
         };
         let (signals, producer) = (Arc::new(signals), Producer::default());
-        Self { ring, signals, producer, records: Vec::new(), published: 0, total: 0, mark: None }
+        Self {
+            ring,
+            signals,
+            producer,
+            inbox: None,
+            records: Vec::new(),
+            published: 0,
+            total: 0,
+            mark: None,
+        }
     }
 
     pub fn signals(&self) -> Arc<Signals> {
@@ -94,27 +106,34 @@ impl Intake {
         wait::wake(self.signals.task.pop());
     }
 
-    /// Publishes what is waiting, and hands each fresh message to `deliver` too, until that
-    /// returns false.
-    pub fn publish(
-        &mut self,
-        cx: &mut Context<'_>,
-        mut deliver: impl FnMut(&Message<'_>) -> bool,
-    ) -> Progress {
+    /// Publishes what is waiting, and hands each fresh message to `feeds` too, until they are behind.
+    pub fn publish(&mut self, cx: &mut Context<'_>, feeds: &mut Feeds) -> Progress {
         if self.published == self.records.len() {
             self.refill();
         }
-        let (records, mut refused) = (&self.records[self.published..], 0);
-        let advance = cx.publish_records(&mut self.producer, records, |message, outcome| {
-            match outcome {
-                Ok(_) => {}
-                Err(error @ (PublishError::StoreFull | PublishError::BadTtl)) => {
-                    self.signals.refusal.force_push(error);
+        let (mut records, mut refused, mut requester) = (&self.records[self.published..], 0, None);
+        // Requests go one at a time, since it is only those that no feed here hears that are in doubt.
+        if let Some(inbox) = self.inbox
+            && let Some(request) = Messages::new(records, 0).next()
+        {
+            records = &records[..request.record_len(true)];
+            requester = (!feeds.has_plain(request.subject)).then_some(inbox.into());
+        }
+        let advance =
+            cx.publish_records(&mut self.producer, records, requester, |cx, message, outcome| {
+                match outcome {
+                    Ok(_) => {}
+                    Err(error @ (PublishError::StoreFull | PublishError::BadTtl)) => {
+                        self.signals.refusal.force_push(error);
+                    }
+                    Err(_) => refused += 1,
                 }
-                Err(_) => refused += 1,
-            }
-            outcome != Ok(Published::Fresh) || deliver(message)
-        });
+                match outcome {
+                    Ok(Published::Fresh) => feeds.deliver_own(cx, message, None),
+                    Ok(Published::Unheard) => feeds.deliver_own(cx, message, requester),
+                    Ok(Published::Repeat) | Err(_) => true,
+                }
+            });
         self.published += advance.bytes;
         self.total += advance.bytes as u64;
         if refused > 0 {

@@ -52,7 +52,7 @@ impl Api {
         let wakers = shards.wakers();
         for (shard, neighbors) in Neighbors::for_shards(&wakers).into_iter().enumerate() {
             let pacer = Pacer::new(readers, bystanders.clone());
-            shards.install(shard, ApiService::new(id, neighbors, pacer));
+            shards.install(shard, ApiService::new(id, neighbors, pacer, wakers.len()));
         }
         let (publishers, subscriptions) = Default::default();
         Self { payload_limit, wakers, publishers, subscriptions }
@@ -60,7 +60,18 @@ impl Api {
 
     pub fn publisher(&self, shards: &Shards) -> Result<Publisher, Error> {
         let shard = self.publishers.fetch_add(1, Ordering::Relaxed) % shards.count();
-        let (publisher, intake) = Publisher::new(self.payload_limit, self.wakers[shard].clone());
+        self.publisher_on(shards, shard, None)
+    }
+
+    fn publisher_on(
+        &self,
+        shards: &Shards,
+        shard: usize,
+        inbox: Option<u32>,
+    ) -> Result<Publisher, Error> {
+        let (publisher, mut intake) =
+            Publisher::new(self.payload_limit, self.wakers[shard].clone());
+        intake.inbox = inbox;
         let add = shards.call(shard, |api: &mut ApiService, cx| api.add_intake(cx, intake));
         add?.ok_or(Unresponsive { shard })?;
         Ok(publisher)
@@ -70,18 +81,40 @@ impl Api {
         &self,
         shards: &Shards,
         pattern: &str,
+        queue: Option<&str>,
         buffer: usize,
     ) -> Result<Subscription, Error> {
-        let pattern = pattern.to_owned();
+        self.add_feed(shards, pattern, queue, buffer).map(|(subscription, ..)| subscription)
+    }
+
+    /// An inbox, and a publisher on its shard whose requests it is told of when nobody hears them.
+    fn inbox(&self, shards: &Shards, pattern: &str) -> Result<(Publisher, Subscription), Error> {
+        let (answers, shard, feed) = self.add_feed(shards, pattern, None, DEFAULT_BUFFER)?;
+        Ok((self.publisher_on(shards, shard, Some(feed))?, answers))
+    }
+
+    /// Returns the subscription with its shard, and its feed's number there.
+    fn add_feed(
+        &self,
+        shards: &Shards,
+        pattern: &str,
+        queue: Option<&str>,
+        buffer: usize,
+    ) -> Result<(Subscription, usize, u32), Error> {
+        let (pattern, queue) = (pattern.to_owned(), queue.map(str::to_owned));
+        if let Some(name) = queue.as_ref().filter(|name| !client::is_queue_name(name.as_bytes())) {
+            return Err(Error::BadQueueName(name.clone()));
+        }
         if !client::is_pattern(pattern.as_bytes()) {
             return Err(Error::BadPattern(pattern));
         }
         let shard = self.subscriptions.fetch_add(1, Ordering::Relaxed) % shards.count();
         let (subscription, feed) = Subscription::new(&pattern, buffer, self.wakers[shard].clone());
-        let add =
-            shards.call(shard, move |api: &mut ApiService, cx| api.add_feed(cx, &pattern, feed));
-        add?.ok_or(Unresponsive { shard })?;
-        Ok(subscription)
+        let add = shards.call(shard, move |api: &mut ApiService, cx| {
+            api.add_feed(cx, &pattern, queue.as_deref(), feed)
+        });
+        let feed = add?.ok_or(Unresponsive { shard })?.ok_or(Error::TooManyGroups)?;
+        Ok((subscription, shard, feed))
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::wait::block_until;
 use super::{Event, OwnedMessage, PublishError, Publisher, Subscription};
 use crate::client;
+use crate::client::interest::NO_RESPONDERS;
 use crate::gossip::Message;
 use crate::node::{Error, Node};
 
@@ -18,6 +19,9 @@ pub enum RequestError {
     /// The node could not make an inbox.
     #[error(transparent)]
     Node(#[from] Error),
+    /// No node has a subscriber for its subject.
+    #[error("nobody listens on the subject")]
+    NoResponders,
     /// None came in time.
     #[error("no answer came in time")]
     TimedOut,
@@ -57,7 +61,12 @@ impl Requester {
                 self.answers.recv_async().await.ok_or(PublishError::Closed)?
                 && message.subject == reply.as_bytes()
             {
-                return Ok(message.into());
+                let is_unheard = message.headers == NO_RESPONDERS && message.payload.is_empty();
+                return if is_unheard {
+                    Err(RequestError::NoResponders)
+                } else {
+                    Ok(message.into())
+                };
             }
         }
     }
@@ -67,8 +76,8 @@ impl Node {
     /// A new requester, with an inbox of its own.
     pub fn requester(&self) -> Result<Requester, Error> {
         let inbox = client::new_inbox();
-        let answers = self.subscribe(&format!("{inbox}.*"))?;
-        Ok(Requester { publisher: self.publisher()?, answers, inbox, count: 0 })
+        let (publisher, answers) = self.api.inbox(&self.shards, &format!("{inbox}.*"))?;
+        Ok(Requester { publisher, answers, inbox, count: 0 })
     }
 
     /// Makes one request and waits for the first answer. For many, keep a [`Requester`].

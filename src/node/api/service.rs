@@ -7,6 +7,7 @@ use slab::Slab;
 use super::feed::Feed;
 use super::intake::Intake;
 use super::neighbors::{Change, Neighbors};
+use crate::client::interest::{self, GroupId, NO_RESPONDERS, Offer, Roster, Wheel};
 use crate::client::{Index, Pacer, Place, is_subject};
 use crate::counters::{Counters, counters};
 use crate::gossip::state::{Member, MemberEvent};
@@ -41,17 +42,104 @@ pub(super) struct ApiService {
     is_draining: bool,
 }
 
-struct Feeds {
+/// Where messages on one subject go.
+#[derive(Default)]
+struct Route {
+    /// Empty when the route is out of date.
+    subject: Vec<u8>,
+    targets: Vec<u32>,
+    /// The feeds in queue groups, sorted by group.
+    members: Vec<(GroupId, u32)>,
+}
+
+pub(super) struct Feeds {
+    id: NodeId,
     all: Slab<(Feed, Place)>,
     index: Index,
-    /// The last subject and the feeds that it went to, since messages come in runs.
-    route: (Vec<u8>, Vec<u32>),
+    /// That of the last subject, since messages come in runs.
+    route: Route,
+    roster: Roster,
+    wheel: Wheel,
     is_behind: bool,
     pacer: Pacer,
     drops: ApiDrops,
 }
 
 impl Feeds {
+    /// Makes the route that of `subject`. False means that it is no proper subject.
+    #[inline]
+    fn resolve(&mut self, subject: &[u8]) -> bool {
+        let Route { subject: last, targets, members } = &mut self.route;
+        if last.is_empty() || last != subject {
+            if !is_subject(subject) {
+                return false;
+            }
+            subject.clone_into(last);
+            targets.clear();
+            members.clear();
+            self.index.find(subject, targets);
+            targets.retain(|id| {
+                let enrolment = self.all[*id as usize].0.enrolment;
+                members.extend(enrolment.map(|it| (self.roster.group(it), *id)));
+                enrolment.is_none()
+            });
+            members.sort_unstable();
+        }
+        true
+    }
+
+    pub fn has_plain(&mut self, subject: &[u8]) -> bool {
+        self.resolve(subject) && !self.route.targets.is_empty()
+    }
+
+    /// Takes what this service has just published. Unless a member takes it, the feed `unheard` is
+    /// told that nobody has heard it. Returns whether more may follow.
+    #[inline]
+    pub fn deliver_own(
+        &mut self,
+        cx: &mut Context<'_>,
+        message: &Message<'_>,
+        mut unheard: Option<u64>,
+    ) -> bool {
+        if !self.all.is_empty() {
+            self.deliver(cx.now, self.id, None, message);
+        }
+        while let Some(group) = cx.poll_own_job() {
+            let offer = Offer { group, origin: self.id, position: None, message };
+            let is_taken = self.give_job(cx.now, &offer);
+            cx.settle_job(group, message, is_taken);
+            unheard.take_if(|_| is_taken);
+        }
+        if let Some(inbox) = unheard {
+            cx.note_unheard();
+            self.tell_unheard(inbox, message.reply);
+        }
+        !self.is_behind
+    }
+
+    #[inline]
+    fn give_job(&mut self, now: Tick, offer: &Offer<'_>) -> bool {
+        let is_routed = self.resolve(offer.message.subject);
+        let is_fit = |id| is_routed && !self.all[id as usize].0.is_abandoned();
+        let Some(id) = self.wheel.choose(&self.route.members, offer.group, is_fit) else {
+            return false;
+        };
+        let (feed, _) = &mut self.all[id as usize];
+        if feed.push_message(offer.origin, offer.position, offer.message) {
+            feed.flush(now, &self.pacer);
+            self.is_behind |= feed.is_catching_up();
+        }
+        true
+    }
+
+    fn tell_unheard(&mut self, inbox: u64, reply: &[u8]) {
+        // The feed may have gone, and another have its number.
+        if self.resolve(reply) && self.route.targets.contains(&(inbox as u32)) {
+            let status = Message { subject: reply, headers: NO_RESPONDERS, ..Message::default() };
+            self.all[inbox as usize].0.push_message(self.id, None, &status);
+        }
+    }
+
     #[inline]
     fn deliver(
         &mut self,
@@ -60,16 +148,11 @@ impl Feeds {
         position: Option<Position>,
         message: &Message<'_>,
     ) {
-        let (subject, targets) = &mut self.route;
-        if subject.is_empty() || subject != message.subject {
-            if !is_subject(message.subject) {
-                self.drops.bad_subject += 1;
-                return;
-            }
-            message.subject.clone_into(subject);
-            targets.clear();
-            self.index.find(subject, targets);
+        if !self.resolve(message.subject) {
+            self.drops.bad_subject += 1;
+            return;
         }
+        let targets = &self.route.targets;
         let shared = (message.size() >= SHARED_LEN && targets.len() > 1).then(|| {
             let mut batch = Batch::default();
             batch.push_message(origin, position, message, 0);
@@ -107,11 +190,12 @@ impl Feeds {
         let has_bystanders = self.all.iter().any(|(_, (feed, _))| feed.is_keeping_up());
         self.pacer.end_turn(self.is_behind, has_bystanders);
         for id in abandoned.into_iter().flatten() {
-            let (_, place) = self.all.remove(id);
+            let (feed, place) = self.all.remove(id);
+            self.roster.leave(feed.enrolment);
             if let Some(moved) = self.index.remove(place) {
                 self.all[moved as usize].1 = place;
             }
-            self.route.0.clear();
+            self.route.subject.clear();
             next = now;
         }
         next
@@ -119,8 +203,11 @@ impl Feeds {
 }
 
 impl ApiService {
-    pub fn new(id: NodeId, neighbors: Neighbors, pacer: Pacer) -> Self {
+    pub fn new(id: NodeId, neighbors: Neighbors, pacer: Pacer, shards: usize) -> Self {
         let feeds = Feeds {
+            id,
+            roster: Roster::new(shards),
+            wheel: Wheel::default(),
             all: Slab::new(),
             index: Index::new(),
             route: Default::default(),
@@ -138,18 +225,30 @@ impl ApiService {
         }
     }
 
-    pub fn add_feed(&mut self, cx: &Context<'_>, pattern: &str, mut feed: Feed) {
-        feed.snapshot = cx.snapshot(pattern.as_bytes());
+    /// Returns the feed's number, unless there is no room for its queue group.
+    pub fn add_feed(
+        &mut self,
+        cx: &mut Context<'_>,
+        pattern: &str,
+        queue: Option<&str>,
+        mut feed: Feed,
+    ) -> Option<u32> {
+        if let Some(queue) = queue {
+            feed.enrolment = Some(self.feeds.roster.join(pattern.as_bytes(), queue.as_bytes())?);
+            cx.announce(&mut self.feeds.roster, true);
+        } else {
+            feed.snapshot = cx.snapshot(pattern.as_bytes());
+        }
         self.neighbors.present().for_each(|change| feed.push_change(change));
         let Feeds { all, index, route, .. } = &mut self.feeds;
         let place = index.insert(pattern.as_bytes(), all.vacant_key() as u32);
-        all.insert((feed, place));
-        route.0.clear();
+        route.subject.clear();
+        Some(all.insert((feed, place)) as u32)
     }
 
     /// Returns whether more could be published at once.
     fn publish(&mut self, cx: &mut Context<'_>) -> bool {
-        let (now, feeds, mut has_more) = (cx.now, &mut self.feeds, false);
+        let (feeds, mut has_more) = (&mut self.feeds, false);
         self.intakes.retain(|intake| !intake.is_finished());
         // When room is short, the publishers take turns at being first.
         let first = self.intakes.len().min(1);
@@ -158,12 +257,7 @@ impl ApiService {
             if feeds.is_behind {
                 return true;
             }
-            let progress = intake.publish(cx, |message| {
-                if !feeds.all.is_empty() {
-                    feeds.deliver(now, self.id, None, message);
-                }
-                !feeds.is_behind
-            });
+            let progress = intake.publish(cx, feeds);
             feeds.drops.shutdown += progress.refused;
             has_more |= progress.has_more;
         }
@@ -195,6 +289,25 @@ impl Service for ApiService {
         for (position, message) in run.positioned() {
             self.feeds.deliver(now, run.origin, position, &message);
         }
+    }
+
+    fn roster(&mut self) -> Option<&mut Roster> {
+        Some(&mut self.feeds.roster)
+    }
+
+    fn handle_job(&mut self, now: Tick, _: &mut Streams, offer: &Offer<'_>) -> bool {
+        self.feeds.give_job(now, offer)
+    }
+
+    fn listener(&mut self, subject: &[u8], group: Option<GroupId>) -> Option<Vec<u8>> {
+        self.feeds.resolve(subject).then_some(())?;
+        let Feeds { all, index, route, .. } = &self.feeds;
+        let id = interest::any_listener(&route.targets, &route.members, group)?;
+        Some(index.pattern(all[id as usize].1))
+    }
+
+    fn handle_unheard(&mut self, _: Tick, _: &mut Streams, inbox: u64, reply: &[u8]) {
+        self.feeds.tell_unheard(inbox, reply);
     }
 
     fn handle_gap(&mut self, _: Tick, _: &mut Streams, gap: &Gap) {

@@ -130,6 +130,13 @@ impl Subscription {
         self.next_event()
     }
 
+    /// Unsubscribes, but goes on yielding what it was given until then, and ends after that. A member
+    /// of a queue group that reads to that end leaves no job undone.
+    pub fn drain(&mut self) {
+        self.mailbox.is_abandoned.store(true, Ordering::Relaxed);
+        self.shard.wake();
+    }
+
     /// Where the last message that it yielded stands in its stream, which is the same at every
     /// node. `None` if that message was published on this node.
     pub fn position(&self) -> Option<Position> {
@@ -201,8 +208,7 @@ impl futures_core::Stream for Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.mailbox.is_abandoned.store(true, Ordering::Relaxed);
-        self.shard.wake();
+        self.drain();
     }
 }
 

@@ -33,13 +33,17 @@ impl Bridge {
             let Some(run) = self.shared.to_gossip.take() else { return Tick::NEVER };
             (self.run, self.published) = (run, 0);
         }
-        let advance =
-            cx.publish_records(&mut self.producer, &self.run[self.published..], |_, outcome| {
+        let advance = cx.publish_records(
+            &mut self.producer,
+            &self.run[self.published..],
+            None,
+            |_, _, outcome| {
                 if outcome.is_err() {
                     self.shared.dropped.fetch_add(1, Ordering::Relaxed);
                 }
                 true
-            });
+            },
+        );
         self.published += advance.bytes;
         if advance.is_busy { Tick::NEVER } else { cx.now }
     }
