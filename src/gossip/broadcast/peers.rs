@@ -21,6 +21,8 @@ const MAX_RANGES: usize = 1 << 18;
 /// A peer keeps up while its live queue is no older and no longer than this.
 const MAX_LIVE_WAIT: Duration = Duration::from_millis(20);
 const MAX_LIVE_EXTENTS: usize = 2048;
+/// A longer round trip is a queue, and a wait that was set by it would outlast the queue by minutes.
+const MAX_RTT: Duration = Duration::from_secs(2);
 const REPLACEMENT_TIME: Duration = Duration::from_secs(1);
 /// What a peer may always have sent again, on top of twice what retention holds, and what it earns
 /// in each tick.
@@ -291,7 +293,7 @@ impl Peers {
     /// How long to wait for something that a peer, or the path behind it, should bring.
     pub fn patience(&self, cx: &Context, index: Option<PeerIndex>) -> Duration {
         let rtt = index.and_then(|index| self.get(index)).map_or(Duration::ZERO, |peer| peer.rtt);
-        cx.config.graft_timeout + 4 * rtt
+        cx.config.graft_timeout + 4 * rtt.min(MAX_RTT)
     }
 
     /// The peer, to be given work: its link will be woken.
