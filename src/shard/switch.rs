@@ -97,54 +97,57 @@ impl Switch {
         let publisher: ServiceSet = 1 << service;
         let has_neighbours = self.subscribers & !publisher != 0;
         let is_routed = jobs.dispatcher.may_route(now, message.subject) || requester.is_some();
-        let mut send = |routing: &[u8], returns: bool| {
-            let for_self = has_neighbours || returns;
-            let is_retained = retained.applier.is_retained(message);
-            let for_bus = for_self || port.has_audience() || (is_retained && port.is_shared());
-            if for_bus && !port.has_room() {
-                *is_stalled = true;
-                return Err(PublishError::Busy);
-            }
-            // The key is noted only once the lane has the message, or a retry would be taken for a repeat.
-            let (had_it, mut stamp) = (if for_self { publisher } else { ServiceSet::MAX }, None);
-            let mut hand_to_lane = || {
-                if !is_retained {
-                    return lanes.publish(now, producer, Record { routing, ..message.into() });
-                }
-                let send =
-                    |record: Record<'_>| lanes.publish(now, producer, Record { routing, ..record });
-                stamp = Some(retained.applier.publish(now, message, (publisher, had_it), send)?);
-                Ok(())
-            };
-            let is_fresh = match key {
-                Some(key) => keys.admit(now, key, !message.reply.is_empty(), hand_to_lane)?,
-                None => hand_to_lane().map(|()| true)?,
-            };
-            if !is_fresh {
-                drops.repeated_key_at_publish += 1;
-                return Ok(false);
-            }
-            if for_bus {
-                let batch = port.open(for_self);
-                batch.push_message(
-                    *id,
-                    None,
-                    Record { message, stamp: stamp.as_ref(), routing },
-                    had_it,
-                );
-                batch.has_routing |= !routing.is_empty();
-                if is_retained {
-                    batch.last_write = Some(retained.applier.taken());
-                }
-            }
-            Ok(true)
-        };
-        if !is_routed {
-            return Ok(if send(&[], false)? { Published::Fresh } else { Published::Repeat });
+        let plan = is_routed.then(|| {
+            let is_keyed = key.is_some() && message.reply.is_empty();
+            jobs.dispatcher.plan(Publication {
+                service,
+                message,
+                is_keyed,
+                requester,
+                has_neighbours,
+            })
+        });
+        let routing = if is_routed { jobs.dispatcher.routing() } else { &[] };
+        let for_self = has_neighbours || plan.as_ref().is_some_and(|plan| plan.returns);
+        let is_retained = retained.applier.is_retained(message);
+        let for_bus = for_self || port.has_audience() || (is_retained && port.is_shared());
+        if for_bus && !port.has_room() {
+            *is_stalled = true;
+            return Err(PublishError::Busy);
         }
-        let is_keyed = key.is_some() && message.reply.is_empty();
-        let publication = Publication { service, message, is_keyed, requester, has_neighbours };
-        jobs.dispatcher.publish(now, publication, send)
+        // The key is noted only once the lane has the message, or a retry would be taken for a repeat.
+        let (had_it, mut stamp) = (if for_self { publisher } else { ServiceSet::MAX }, None);
+        let mut hand_to_lane = || {
+            if !is_retained {
+                return lanes.publish(now, producer, Record { routing, ..message.into() });
+            }
+            let send =
+                |record: Record<'_>| lanes.publish(now, producer, Record { routing, ..record });
+            stamp = Some(retained.applier.publish(now, message, (publisher, had_it), send)?);
+            Ok(())
+        };
+        let is_fresh = match key {
+            Some(key) => keys.admit(now, key, !message.reply.is_empty(), hand_to_lane)?,
+            None => hand_to_lane().map(|()| true)?,
+        };
+        if !is_fresh {
+            drops.repeated_key_at_publish += 1;
+            return Ok(Published::Repeat);
+        }
+        if for_bus {
+            let batch = port.open(for_self);
+            batch.push_message(
+                *id,
+                None,
+                Record { message, stamp: stamp.as_ref(), routing },
+                had_it,
+            );
+            batch.has_routing |= !routing.is_empty();
+            if is_retained {
+                batch.last_write = Some(retained.applier.taken());
+            }
+        }
+        Ok(plan.map_or(Published::Fresh, |plan| jobs.dispatcher.commit(now, plan, message)))
     }
 
     /// Hands what is on the bus to the services.

@@ -11,6 +11,9 @@ const LAST_WORD: Duration = Duration::from_millis(20);
 const CLAIM_TIME: Duration = Duration::from_millis(250);
 const RECENT: Duration = Duration::from_secs(2);
 
+/// How long it waits for jobs that were sent to it. After a gap, some never come.
+const LAST_JOBS: Duration = Duration::from_secs(5);
+
 #[derive(Default)]
 pub(super) struct Departure {
     /// From the start of a drain: when to stop waiting for others.
@@ -25,6 +28,12 @@ pub(super) struct Departure {
 impl Departure {
     pub fn begin(&mut self, now: Tick, deadline: Tick) {
         self.gives_up_at.get_or_insert(now + (deadline - now) / 10 * 9);
+    }
+
+    /// Returns whether that is yet to be said.
+    pub fn say_farewell(&mut self, now: Tick) -> bool {
+        self.gives_up_at = self.gives_up_at.min(Some(now + LAST_JOBS));
+        !std::mem::replace(&mut self.has_said_farewell, true)
     }
 
     pub fn has_begun(&self) -> bool {

@@ -31,6 +31,8 @@ mod publish;
 mod roll_call;
 mod roster;
 mod routing;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 
@@ -116,8 +118,9 @@ struct Timers {
 
 /// One shard's part in queue groups and requests.
 ///
-/// A driver passes each publication through [`publish`](Self::publish) and each delivery through
-/// [`handle_run`](Self::handle_run). It ends each turn with [`sync`](Self::sync) for each service,
+/// A driver passes each publication through [`plan`](Self::plan) and [`commit`](Self::commit), and each
+/// delivery through [`handle_run`](Self::handle_run).
+/// It ends each turn with [`sync`](Self::sync) for each service,
 /// [`turn`](Self::turn) and [`poll_publish`](Self::poll_publish).
 pub struct Dispatcher {
     own: Identity,
@@ -263,7 +266,7 @@ impl Dispatcher {
         let Self { roll_call, directory, nodes, announcer, departure, .. } = self;
         let may_get_jobs = directory.has_own_groups() || departure.expects_jobs(now);
         if departure.has_begun() && may_get_jobs && subscribers.is_drained() {
-            if !std::mem::replace(&mut departure.has_said_farewell, true) {
+            if departure.say_farewell(now) {
                 roll_call.call_farewell(&mut announcer.writes);
             }
             return Tick::NEVER;

@@ -26,6 +26,17 @@ pub struct Publication<'a> {
     pub has_neighbours: bool,
 }
 
+/// What is to be noted once a [`Publication`] is on its way. Until then nothing has changed.
+pub struct Plan {
+    /// Whether the record must come back to this shard, for a member in another service.
+    pub returns: bool,
+    service: u8,
+    requester: Option<u64>,
+    question: Option<u64>,
+    is_alone: bool,
+    unnamed: usize,
+}
+
 /// What became of a [`Publication`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Published {
@@ -52,7 +63,7 @@ impl Scratch {
 }
 
 impl Dispatcher {
-    /// Whether a message that is published now needs [`Dispatcher::publish`], if it has no requester.
+    /// Whether a message that is published now needs a [`Dispatcher::plan`], if it has no requester.
     #[inline]
     pub fn may_route(&mut self, now: Tick, subject: &[u8]) -> bool {
         self.departure.published_at = Some(now);
@@ -60,19 +71,13 @@ impl Dispatcher {
         self.directory.has_groups() && self.directory.resolve(&self.nodes, subject).has_groups()
     }
 
-    /// Has `send` publish a message with its routing field, which may be empty. It is also told
-    /// whether the record must come back to this shard, and says whether the key was fresh.
-    #[inline]
-    pub fn publish(
-        &mut self,
-        now: Tick,
-        publication: Publication<'_>,
-        send: impl FnOnce(&[u8], bool) -> Result<bool, PublishError>,
-    ) -> Result<Published, PublishError> {
+    /// Decides where a message goes. [`Dispatcher::routing`] then has the field for its record.
+    #[inline(never)]
+    pub fn plan(&mut self, publication: Publication<'_>) -> Plan {
         let Publication { service, message, is_keyed, requester, has_neighbours } = publication;
         let (id, own_pool) = (self.own.id, self.own.id.pool(service));
         let route = self.directory.resolve(&self.nodes, message.subject);
-        let Scratch { wheel, field, picks, own_jobs } = &mut self.routed;
+        let Scratch { wheel, field, picks, .. } = &mut self.routed;
         // Repeats must meet at one node for its table of keys to drop them, so the key chooses.
         let point = if is_keyed { Wheel(digest(message.key)) } else { *wheel };
         picks.clear();
@@ -91,16 +96,25 @@ impl Dispatcher {
             picks.iter().for_each(|pick| Routing::write_pick(pick.group, pick.pool, field));
         }
         let returns = picks.iter().any(|pick| pick.pool.shard() == id && pick.pool != own_pool);
-        if !send(field, returns)? {
-            return Ok(Published::Repeat);
-        }
+        Plan { returns, service, requester, question, is_alone, unnamed }
+    }
 
+    /// The routing field of the last plan, which may be empty.
+    #[inline]
+    pub fn routing(&self) -> &[u8] {
+        &self.routed.field
+    }
+
+    /// Notes that the message of the last plan has been published.
+    #[inline(never)]
+    pub fn commit(&mut self, now: Tick, plan: Plan, message: &Message<'_>) -> Published {
+        let Plan { service, requester, question, is_alone, unnamed, .. } = plan;
+        let Scratch { wheel, picks, own_jobs, .. } = &mut self.routed;
         wheel.step();
-        own_jobs.clear();
         for pick in &*picks {
-            if pick.pool == own_pool {
+            if pick.pool == self.own.id.pool(service) {
                 own_jobs.push(pick.group);
-            } else if pick.pool.shard() != id {
+            } else if pick.pool.shard() != self.own.id {
                 let to = (pick.node, pick.pool.shard());
                 self.sent.add(to, pick.group, 1, || self.directory.label(pick));
             }
@@ -112,7 +126,7 @@ impl Dispatcher {
             self.timers.turn = Tick::ZERO;
         }
         self.drops.request_in_doubt += u64::from(requester.is_some() && question.is_none());
-        Ok(if is_alone { Published::Unheard } else { Published::Fresh })
+        if is_alone { Published::Unheard } else { Published::Fresh }
     }
 
     /// A group for which the service that has just published is to give that message to a member.
