@@ -9,6 +9,7 @@ mod chaos;
 mod client;
 #[doc(hidden)]
 pub mod fuzz;
+mod jobs;
 mod liar;
 mod network;
 mod overlay;
@@ -20,5 +21,6 @@ mod tests;
 mod world;
 
 pub(crate) use chaos::run_case;
+pub(crate) use jobs::run_case as run_job_case;
 pub(crate) use network::{Conditions, Line};
 pub(crate) use scenario::{Outcome, Scenario};

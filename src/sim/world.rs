@@ -9,6 +9,7 @@ use rand_chacha::ChaCha8Rng;
 
 use super::audit::Audit;
 use super::client::Client;
+use super::jobs::{JobAudit, Workers};
 use super::network::{
     Agenda, DIAL_PORT, Happening, LISTEN_PORT, Network, Port, Step, StreamStep, address, host_at,
 };
@@ -44,6 +45,8 @@ pub struct Host {
     pub wall: Duration,
     /// Its members and retained values, in a world that has them.
     pub shared: Option<Box<Shared>>,
+    /// Its queue groups and requesters, in a world that audits jobs.
+    pub workers: Option<Box<Workers>>,
     /// Whether its subscribers take deliveries.
     pub is_reading: bool,
     /// Those that have published in this life.
@@ -75,6 +78,8 @@ pub struct World {
     pub tap: Option<Tap>,
     /// With these settings, nodes that start from now on keep a member list and retained values.
     pub state: Option<state::Config>,
+    /// If it is set, such nodes carry jobs and requests in place of audited messages.
+    pub jobs: Option<JobAudit>,
     keys: Keys,
     by_id: BTreeMap<NodeId, usize>,
     agenda: Agenda,
@@ -99,6 +104,7 @@ impl World {
             events: None,
             tap: None,
             state: None,
+            jobs: None,
             by_id: BTreeMap::new(),
             agenda: Agenda::default(),
             connections: Vec::new(),
@@ -127,6 +133,7 @@ impl World {
             clock: Duration::from_micros(100 * self.rng.random_range(0..10_000_000)),
             wall: Duration::from_secs(1 << 30),
             shared: None,
+            workers: None,
             is_reading: true,
             connections: Vec::new(),
             backlog: None,
@@ -157,6 +164,9 @@ impl World {
         host.shared = self.state.as_ref().map(|config| {
             Shared::install(&mut profile, config, host.wall - host.clock, self.rng.random()).into()
         });
+        let shared = host.shared.as_ref().filter(|_| self.jobs.is_some());
+        host.workers =
+            shared.map(|it| Workers::new(index, &it.state, &profile, self.rng.random()).into());
         let sockets = Sockets { listener: LISTENER, dial_v4: Some(DIALLER), dial_v6: None };
         let now = self.now + host.clock;
         let mut lane = Lane::new(0, profile, host.keys.clone(), sockets, self.rng.random(), now);
@@ -445,14 +455,18 @@ impl World {
         if lane.poll_timeout() <= now {
             lane.handle_timeout(now);
         }
-        let shared = &mut self.hosts[index].shared;
+        let Host { shared, workers, .. } = &mut self.hosts[index];
+        let mut workers = workers.as_mut().zip(self.jobs.as_mut());
         lane.poll_deliveries(now, |delivery| {
-            if is_reading && !shared.as_mut().is_some_and(|it| it.take(now, delivery)) {
+            if let Some((workers, audit)) = workers.as_mut().filter(|_| is_reading) {
+                workers.take(audit, now, delivery);
+            } else if is_reading && !shared.as_mut().is_some_and(|it| it.take(now, delivery)) {
                 self.audit.take(index, delivery);
             }
             is_reading
         });
         shared.iter_mut().filter(|_| is_reading).for_each(|it| it.take_fetched(lane, now));
+        workers.into_iter().for_each(|(workers, audit)| workers.turn(lane, audit, now));
         if self.audit.unexamined.is_some() {
             let clients = self.hosts[index].connections.iter_mut();
             clients.for_each(|client| client.flush(&mut self.audit, lane));
@@ -462,10 +476,12 @@ impl World {
         lane.poll_streams(|command| self.run_stream_command(index, command));
         while let Some(event) = lane.poll_event() {
             self.judge_event(index, lane, &event);
+            self.hosts[index].workers.iter_mut().for_each(|it| it.handle_lane_event(&event));
             self.events.iter_mut().for_each(|events| events.push((index, event.clone())));
         }
-        let (host, due) =
-            (&mut self.hosts[index], Tick::ZERO + (lane.poll_timeout() - (Tick::ZERO + clock)));
+        let host = &mut self.hosts[index];
+        let due = host.workers.iter().map(|it| it.due()).fold(lane.poll_timeout(), Tick::min);
+        let due = Tick::ZERO + (due - (Tick::ZERO + clock));
         host.due = due;
         if due < host.timer || host.timer <= self.now {
             host.timer = self.agenda.add(self.now, due, index, Happening::Timer, &[]);

@@ -33,6 +33,13 @@ groups:
           summary: "Subscribers on {{ $labels.instance }} have missed messages."
           description: It was cut off, or too slow, for longer than its neighbours' retention reaches.
 
+      - alert: BruitJobsLost
+        expr: increase(bruit_interest_lost_jobs_total[5m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has announced jobs that may not have reached a worker."
+          description: A relay crashed or was cut off. The notices on $BRUIT.gap name the queue groups.
+
       - alert: BruitRetentionShort
         expr: bruit_lane_retention_seconds < 3 and min_over_time(bruit_lane_retention_bytes[5m]) > 16777216
         for: 5m
