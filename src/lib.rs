@@ -56,6 +56,7 @@ pub mod time;
 pub mod admin;
 #[cfg(all(feature = "cli", not(feature = "internals")))]
 mod admin;
+mod arena;
 #[cfg(feature = "internals")]
 pub mod bench;
 #[cfg(all(feature = "cli", not(feature = "internals")))]
@@ -89,7 +90,6 @@ mod sim;
 /// Without the NATS port, only its rules for subjects, headers and slow readers, which the Rust API shares.
 #[cfg(not(feature = "client"))]
 mod client {
-    mod arena;
     mod config;
     mod index;
     pub mod interest;

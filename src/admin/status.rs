@@ -182,10 +182,16 @@ impl Status {
     /// Whether the node is ready, and if not, why.
     pub(crate) fn state(&self) -> String {
         let alone = self.lanes.iter().filter(|lane| !lane.ready).count();
+        let is_fetching = |lane: &LaneStatus| {
+            !lane.ready && lane.links.iter().any(|link| link.peer.role == Role::Member)
+        };
         match (self.draining, self.ready) {
             (true, _) => "draining".to_owned(),
             (_, true) => "ready".to_owned(),
             _ if self.gauges.get("dlt_stalled") == Some(&1.0) => "ledger stalled".to_owned(),
+            _ if alone == 1 && self.lanes.first().is_some_and(is_fetching) => {
+                "fetching retained values".to_owned()
+            }
             _ => format!("alone on {alone} of {} lanes", self.lanes.len()),
         }
     }

@@ -59,6 +59,9 @@ pub struct Args {
     /// Give each message its own Nats-Msg-Id
     #[arg(long)]
     keyed: bool,
+    /// Have the relay retain every message
+    #[arg(long, conflicts_with = "target")]
+    retain: bool,
     /// How many subjects the messages take in turn
     #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
     subjects: u32,
@@ -159,6 +162,7 @@ impl Servers {
         flags.extend(chain.iter().map(|path| format!("--client-tls-cert={}", path.display())));
         flags.extend(key.iter().map(|path| format!("--client-tls-key={}", path.display())));
         flags.extend(args.websocket.then(|| "--client-websocket=127.0.0.1:0".to_owned()));
+        flags.extend(args.retain.then(|| "--retain=>".to_owned()));
         let endpoint = |relay: &Relay| {
             let address = relay.address(if args.websocket { "websocket" } else { "client" })?;
             anyhow::Ok(Endpoint {
@@ -213,14 +217,17 @@ pub fn run(args: &Args) -> Result<()> {
         load(args, &servers, &format!("{prefix}.m"), "measuring", args.common.duration)?;
 
     let keyed = if args.keyed { "keyed " } else { "" };
+    let retained = if args.retain { "retained " } else { "" };
     let over = match (args.tls, args.websocket) {
         (false, false) => "",
         (true, false) => " over TLS",
         (false, true) => " over WebSocket",
         (true, true) => " over WebSocket and TLS",
     };
-    let title =
-        format!("Through the NATS port{over}: {keyed}messages of {} B", args.traffic.payload);
+    let title = format!(
+        "Through the NATS port{over}: {keyed}{retained}messages of {} B",
+        args.traffic.payload
+    );
     let (mut report, mut latency) = (Report::new(title), Latency::default());
     if let Some(io) = servers.relays.first().and_then(|relay| relay.field("io")) {
         report.text("io", "backend", io);

@@ -8,11 +8,13 @@ mod cluster;
 mod dht;
 mod dlt;
 pub mod load;
+mod members;
 pub mod options;
 pub mod process;
 pub mod progress;
 mod relay;
 pub mod report;
+mod retained;
 pub mod schedule;
 mod wan;
 pub mod wire;
@@ -37,6 +39,10 @@ enum Bench {
     Client(client::Args),
     /// A cluster of real processes, from a publisher on one to a subscriber on each
     Cluster(cluster::Args),
+    /// How soon every node knows that one has joined, been killed or left
+    Members(members::Args),
+    /// A node joins a cluster that holds many retained values, and later misses a few
+    Retained(retained::Args),
     /// Two nodes over an emulated line, with delay, loss and competing TCP. Needs root
     Wan(Box<wan::Args>),
     /// A DHT node with a full table, asked from thousands of addresses
@@ -54,6 +60,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     match args.bench {
         Some(Bench::Client(args)) => client::run(&args),
         Some(Bench::Cluster(args)) => cluster::run(&args),
+        Some(Bench::Members(args)) => members::run(&args),
+        Some(Bench::Retained(args)) => retained::run(&args),
         Some(Bench::Dht(args)) => dht::run(&args),
         Some(Bench::DhtFloor(floor)) => floor.run(),
         Some(Bench::Dlt(args)) => dlt::run(&args),

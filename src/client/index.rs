@@ -7,7 +7,7 @@
 use hashbrown::HashTable;
 use smallvec::SmallVec;
 
-use super::arena::Arena;
+use crate::arena::Arena;
 use crate::gossip::{Subjects, subject};
 
 const LITERAL_ROOT: u32 = 0;

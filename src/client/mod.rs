@@ -4,7 +4,6 @@
 //! All shards share one `Access`.
 #![forbid(unsafe_code)]
 
-mod arena;
 mod auth;
 mod backlog;
 mod config;

@@ -3,11 +3,11 @@
 use hashbrown::{HashTable, hash_table};
 use smallvec::SmallVec;
 
-use super::arena::Arena;
 use super::connection::{Connection, Connections};
 use super::index::{ENTRY_BYTES, Index, Place};
 use super::interest::{self, Enrolment, GroupId, Roster};
 use super::text;
+use crate::arena::Arena;
 use crate::budget::Budget;
 use crate::gossip::Subjects;
 use crate::io::StreamId;

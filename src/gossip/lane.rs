@@ -1,5 +1,7 @@
 //! One lane: a whole overlay, with its own links, views and trees.
 
+mod inspect;
+
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -10,8 +12,8 @@ use super::link::{LinkId, Links, Route};
 use super::membership::{Change, Membership, Net};
 use super::state::{Fetched, Replica};
 use super::{
-    Ban, Batch, Delivery, DownReason, Event, Keys, LaneCounters, LaneStatus, Producer, Profile,
-    PublishError, Record, Sockets, StreamCommand, StreamKey,
+    Ban, Batch, Delivery, DownReason, Event, Keys, Producer, Profile, PublishError, Record,
+    Sockets, StreamCommand, StreamKey,
 };
 use crate::io::{Outbox, SocketId};
 use crate::time::Tick;
@@ -343,7 +345,8 @@ impl Lane {
     pub fn poll_transmit(&mut self, now: Tick, outbox: &mut Outbox) {
         self.advance(now);
         self.broadcast.flush(&mut self.cx);
-        self.replica.iter_mut().for_each(|it| it.flush(&mut self.cx, &mut self.links));
+        let is_ready = self.replica.is_some() && self.is_ready();
+        self.replica.iter_mut().for_each(|it| it.flush(&mut self.cx, &mut self.links, is_ready));
         if self.phase == Phase::Flushing && self.hand_over() {
             self.phase = Phase::Leaving;
             self.with_membership(Membership::leave);
@@ -441,61 +444,9 @@ impl Lane {
     }
 
     /// Whether the lane has a neighbour, needs none, or is a seed that has waited in vain for the others.
+    /// As a node starts, lane 0 must also have fetched the retained values.
     pub fn is_ready(&self) -> bool {
-        self.membership.is_ready() || self.membership.may_be_first() && !self.is_joining()
-    }
-
-    /// One look at the lane.
-    pub fn status(&self, now: Tick) -> LaneStatus {
-        let link_status = |id| {
-            let (queue, lag) = self.broadcast.backlog(now, id);
-            Some(self.links.get(id)?.status(now, &self.membership.health(now, id)?, queue, lag))
-        };
-        let (beacon, cluster_size) = self.membership.census();
-        let mut status = LaneStatus {
-            lane: self.index,
-            ready: self.is_ready(),
-            beacon: format!("{beacon:08x}"),
-            cluster_size,
-            links: self.membership.neighbor_links().filter_map(link_status).collect(),
-            open_links: self.links.count(),
-            passive_peers: self.membership.passive_count(),
-            ..LaneStatus::default()
-        };
-        self.broadcast.describe(now, &mut status);
-        status
-    }
-
-    /// What the lane has counted.
-    pub fn counters(&self) -> &LaneCounters {
-        &self.cx.counters
-    }
-
-    /// Sends any frame to every neighbour, as a later release or a faulty peer might.
-    #[doc(hidden)]
-    pub fn send_raw_frame(&mut self, protocol: u8, body: &[u8]) {
-        for id in self.membership.neighbor_links() {
-            self.links.get_mut(id).into_iter().for_each(|link| link.channel.note(protocol, body));
-            self.links.wake(id);
-        }
-    }
-
-    /// Reads all that retention holds of every tree, with readers of its own.
-    pub(crate) fn replay(&self, visit: impl FnMut(super::Run<'_>)) {
-        self.broadcast.replay(self.cx.now, visit);
-    }
-
-    /// The ids of the neighbours and gateways.
-    pub(crate) fn peers(&self) -> impl Iterator<Item = super::NodeId> {
-        self.membership.neighbor_links().filter_map(|id| Some(self.links.get(id)?.peer.id))
-    }
-
-    /// The ids of the active view.
-    pub(crate) fn active_view(&self) -> impl Iterator<Item = super::NodeId> {
-        self.membership
-            .active()
-            .iter()
-            .filter_map(|id| self.links.get(*id))
-            .map(|link| link.peer.id)
+        (self.membership.is_ready() || self.membership.may_be_first() && !self.is_joining())
+            && !self.replica.as_ref().is_some_and(|it| it.is_filling())
     }
 }

@@ -9,6 +9,7 @@ mod keys;
 mod lifecycle;
 mod messages;
 mod queues;
+mod retained;
 mod slow;
 mod tasks;
 

@@ -9,6 +9,7 @@ mod config;
 mod containers;
 mod doctor;
 mod lifecycle;
+mod members;
 mod monitoring;
 mod packages;
 mod releases;

@@ -30,7 +30,7 @@ pub struct Applier {
     /// The writes that this shard has taken, and the last that it has received from each shard.
     taken: u64,
     received: SmallVec<[u64; 4]>,
-    /// There is none while all writes reach the readers at once.
+    /// There is none while each subject's writes take one way.
     ratchet: Option<Ratchet>,
     overtaken: u64,
     headers: Vec<u8>,
@@ -45,7 +45,7 @@ impl Applier {
             shard: shard as u8,
             taken: 0,
             received: smallvec![0; shards],
-            ratchet: (shards > 1).then(Ratchet::default),
+            ratchet: None,
             overtaken: 0,
             headers: Vec::new(),
         }
@@ -114,9 +114,7 @@ impl Applier {
         self.taken += 1;
         store.put(now, place, &item, mark(self.taken, self.shard, direct));
         drop(store);
-        if direct != Readers::MAX {
-            self.ratchet.get_or_insert_default();
-        }
+        self.tend_ratchet(now);
         if let Some(ratchet) = &mut self.ratchet {
             ratchet.admit(now, publisher, item.key, item.version);
         }
@@ -175,14 +173,20 @@ impl Applier {
         run: Run<'a>,
         scratch: &'a mut Vec<u8>,
     ) -> Option<Run<'a>> {
-        let Some(ratchet) = self.ratchet.as_mut().filter(|_| run.has_values) else {
-            return Some(run);
-        };
+        self.tend_ratchet(now);
+        let Some(ratchet) = &mut self.ratchet else { return Some(run) };
         select(run, scratch, |item| {
             let is_admitted = ratchet.admit(now, reader, item.key, item.version);
             self.overtaken += u64::from(!is_admitted);
             is_admitted
         })
+    }
+
+    #[inline]
+    fn tend_ratchet(&mut self, now: Tick) {
+        if self.values.has_races(now) != self.ratchet.is_some() {
+            self.ratchet = self.ratchet.is_none().then(Ratchet::default);
+        }
     }
 
     /// The values that a subscription of `reader` starts with. Call it as the subscription is made.

@@ -12,7 +12,7 @@ use super::{Config, Member, MemberEvent};
 use crate::gossip::{NodeId, Profile};
 
 const MAX_KEY: usize = 1100;
-const MAX_VALUE: usize = 64 << 10;
+pub(super) const MAX_VALUE: usize = 64 << 10;
 /// What one node's reserved entries may take.
 const MAX_OWN_BYTES: usize = 8 << 20;
 

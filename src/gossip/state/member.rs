@@ -9,6 +9,9 @@ use crate::gossip::NodeId;
 use crate::gossip::wire::{Put, Reader};
 use crate::settings::choice;
 
+/// The longest entry that is taken for a member.
+pub(super) const MAX_ENTRY: usize = 4096;
+
 /// A node of the cluster.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]

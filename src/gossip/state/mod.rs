@@ -25,6 +25,8 @@ mod reconcile;
 mod replica;
 mod snapshot;
 mod table;
+#[cfg(test)]
+mod tests;
 mod values;
 
 pub use applier::{Applier, Readers};

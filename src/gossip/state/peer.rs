@@ -25,6 +25,8 @@ pub struct Rounds {
     /// When the next pull is wanted, and the earliest that it may be.
     wanted_at: Option<Tick>,
     pub rests_until: Tick,
+    /// Whether a pull has been seen through.
+    pub has_pulled: bool,
 }
 
 impl Rounds {
@@ -46,6 +48,7 @@ pub struct Peer {
     pub link: LinkId,
     pub id: NodeId,
     pub role: Role,
+    pub home: u32,
     /// How far its wall clock is ahead of this node's clock, once it has said hello.
     pub epoch: Option<u64>,
     pub heard_at: Tick,
@@ -86,6 +89,7 @@ impl Peer {
             link: id,
             id: link.peer.id,
             role: link.peer.role,
+            home: its_home,
             epoch: None,
             heard_at: link.channel.heard_at().max(link.opened_at),
             is_accused: false,

@@ -1,9 +1,11 @@
 //! The neighbours and gateways, and from which of them to pull next.
 //!
-//! Each table is pulled from one neighbour at a time, so that a joiner gets one copy and not five.
-//! Gateways take turns among themselves, since a slow one must not hold the members up.
+//! Each table is pulled from one peer of each cluster at a time, so that a joiner gets one copy and not
+//! five, and no cluster waits for a slow one.
 
 use std::time::Duration;
+
+use smallvec::SmallVec;
 
 use super::Values;
 use super::message::{Kind, Message};
@@ -19,6 +21,8 @@ const ROUND_INTERVAL: Duration = Duration::from_secs(30);
 const GATEWAY_ROUNDS: usize = 4;
 /// A peer that takes longer to answer no longer keeps the others waiting.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// The most pulls of one table that are under way, beside that from a member.
+const MAX_GATEWAY_PULLS: usize = 16;
 /// The least time between two pulls from one peer.
 const MIN_REST: Duration = Duration::from_millis(250);
 /// How long streams get to deliver what they hold before values are pulled past them.
@@ -67,6 +71,12 @@ impl Peers {
         self.all.iter_mut().filter_map(Option::as_deref_mut)
     }
 
+    /// Whether there is a member whose values have yet to be pulled for the first time.
+    pub fn has_unpulled(&self) -> bool {
+        self.iter()
+            .any(|it| it.role == Role::Member && !it.rounds[Kind::Values as usize].has_pulled)
+    }
+
     /// How far the wall clock of each neighbour is ahead of this node's clock.
     pub fn epochs(&self) -> impl Iterator<Item = u64> {
         self.iter().filter(|peer| peer.role == Role::Member).filter_map(|peer| peer.epoch)
@@ -99,6 +109,7 @@ impl Peers {
         };
         let Some(pull) = rounds.pull.take_if(|pull| pull.is_done()) else { return };
         cx.counters.state.rounds += 1;
+        rounds.has_pulled = true;
         rounds.rests_until = cx.now + MIN_REST.max(cx.now - pull.started_at).min(ROUND_INTERVAL);
         // What was withheld should come in a stream. While those are young, it may have been just too old.
         let unbroken = values.unbroken_for(pull.started_at);
@@ -145,19 +156,21 @@ impl Peers {
         if !self.has_changed {
             return;
         }
-        for (kind, role) in
-            Kind::ALL.into_iter().flat_map(|it| [(it, Role::Member), (it, Role::Gateway)])
-        {
-            if self.iter().any(|peer| peer.role == role && peer.is_serving(kind, now, PATIENCE)) {
-                continue;
-            }
-            let due = self
-                .iter_mut()
-                .filter(|peer| peer.role == role)
-                .filter_map(|peer| Some((peer.rounds[kind as usize].due_since(now)?, peer)));
-            if let Some((_, peer)) = due.min_by_key(|(since, _)| *since) {
+        for kind in Kind::ALL {
+            let serving = self.iter().filter(|peer| peer.is_serving(kind, now, PATIENCE));
+            let mut busy =
+                SmallVec::<[_; MAX_GATEWAY_PULLS + 1]>::from_iter(serving.map(|it| it.home));
+            loop {
+                let has_room =
+                    |peer: &Peer| peer.role == Role::Member || busy.len() < MAX_GATEWAY_PULLS;
+                let due = self
+                    .iter_mut()
+                    .filter(|peer| has_room(peer) && !busy.contains(&peer.home))
+                    .filter_map(|peer| Some((peer.rounds[kind as usize].due_since(now)?, peer)));
+                let Some((_, peer)) = due.min_by_key(|(since, _)| *since) else { break };
                 peer.rounds[kind as usize].begin(now);
                 peer.has_work = true;
+                busy.push(peer.home);
             }
         }
     }

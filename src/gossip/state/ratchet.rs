@@ -1,7 +1,8 @@
 //! Keeps a value from going back on its way to a subscriber.
 //!
 //! The store takes writes in the order of their versions. But two shards may each take one for the
-//! same subject, and the bus may bring them to a third the other way round.
+//! same subject, and the bus may bring them to a third the other way round. Each shard keeps a
+//! ratchet for as long as that may happen, which is never while each subject has one publisher.
 
 use std::time::Duration;
 
@@ -11,8 +12,8 @@ use super::entry::Version;
 use crate::time::Tick;
 
 /// A subject is remembered for at least this long, or this many others. The bus holds far less.
-const GENERATION: Duration = Duration::from_secs(60);
-const MAX_GENERATION: usize = 400_000;
+pub const GENERATION: Duration = Duration::from_secs(60);
+const MAX_GENERATION: usize = 220_000;
 
 #[derive(Default)]
 pub struct Ratchet {

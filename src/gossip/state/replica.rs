@@ -7,6 +7,7 @@ use super::detector::Detector;
 use super::directory::{self, Directory};
 use super::entry::Item;
 use super::fetched::Fetched;
+use super::handle::MAX_VALUE;
 use super::member::{self, Claim, Member, MemberState};
 use super::message::{Kind, Message};
 use super::peer::Peer;
@@ -32,6 +33,8 @@ const GATHER_TIME: Duration = Duration::from_micros(20);
 const MAX_GATHER_TIME: Duration = Duration::from_millis(40);
 /// How long a node that leaves waits for its last word to be sent.
 const FAREWELL_TIME: Duration = Duration::from_millis(500);
+/// It may have the only copy of some values, so it stays this long for a peer that is fetching them.
+const HANDOVER_TIME: Duration = Duration::from_secs(4);
 
 pub struct Replica {
     state: State,
@@ -48,6 +51,10 @@ pub struct Replica {
     resume_at: Tick,
     /// The entries that reconciliation has read in this turn.
     work: usize,
+    /// Whether the node has once been ready.
+    has_started: bool,
+    /// When it last sent a peer values.
+    served_at: Option<Tick>,
     left_at: Option<Tick>,
 }
 
@@ -64,6 +71,8 @@ impl Replica {
             push_at: Tick::ZERO,
             resume_at: Tick::NEVER,
             work: 0,
+            has_started: false,
+            served_at: None,
             left_at: None,
             state,
         };
@@ -175,7 +184,9 @@ impl Replica {
     fn handle_reserved(&mut self, cx: &mut Context, from: LinkId, item: &Item<'_>) -> Option<()> {
         let (node, is_member) = (item.version.origin, member::is_key(item.key));
         let (peer, table) = (self.peers.get_mut(from)?, self.directory.table());
-        item.key.starts_with(&node.0).then_some(())?;
+        let most = if is_member { member::MAX_ENTRY } else { MAX_VALUE };
+        (item.key.starts_with(&node.0) && item.headers.is_empty() && item.payload.len() <= most)
+            .then_some(())?;
         let place = table.find(item.key);
         match table.at(place.slot) {
             Some(held) if held.version() == item.version => {
@@ -217,6 +228,13 @@ impl Replica {
         Some(())
     }
 
+    /// Whether a node that is starting still lacks values that its neighbours may have. Until then it
+    /// is not ready, or a rolling restart could stop every node that has them.
+    #[inline]
+    pub fn is_filling(&self) -> bool {
+        !self.has_started && self.peers.has_unpulled()
+    }
+
     /// Does the periodic work.
     pub fn tick(&mut self, cx: &mut Context, links: &Links) {
         let (now, mut rtt) = (cx.now, Duration::ZERO);
@@ -254,8 +272,8 @@ impl Replica {
 
     /// Ends the turn's input, and wakes the links that have something to send.
     #[inline]
-    pub fn flush(&mut self, cx: &mut Context, links: &mut Links) {
-        self.work = 0;
+    pub fn flush(&mut self, cx: &mut Context, links: &mut Links, is_ready: bool) {
+        (self.work, self.has_started) = (0, self.has_started || is_ready);
         if self.poll_timeout() <= cx.now || self.peers.has_changed {
             self.run_due(cx, links);
         }
@@ -366,6 +384,9 @@ impl Replica {
                 let (read, sent) = reconcile::answer(now, source, &request, &mut peer.output);
                 *work += read;
                 cx.counters.state.sent_entries += sent;
+                if kind == Kind::Values && sent > 0 {
+                    self.served_at = Some(now);
+                }
             });
         }
     }
@@ -387,9 +408,12 @@ impl Replica {
         (self.left_at, self.push_at) = (Some(now), Tick::ZERO);
     }
 
-    /// Whether that is on its way to every neighbour, or has had its time.
+    /// Whether that is on its way to every neighbour and none is fetching values, or they have had their time.
     pub fn has_said_farewell(&self, now: Tick) -> bool {
+        let waited = now - self.left_at.unwrap_or(now);
         let is_told = |peer: &Peer| peer.cursor >= self.pushed && peer.unsent() == 0;
-        self.left_at.is_some_and(|at| now - at >= FAREWELL_TIME) || self.peers.iter().all(is_told)
+        let is_serving = self.served_at.is_some_and(|at| now - at < FAREWELL_TIME);
+        (waited >= FAREWELL_TIME || self.peers.iter().all(is_told))
+            && (waited >= HANDOVER_TIME || !is_serving)
     }
 }

@@ -23,6 +23,12 @@ pub(super) fn mark(number: u64, shard: u8, readers: Readers) -> u64 {
     number << 16 | u64::from(shard) << 8 | u64::from(readers)
 }
 
+/// Whether two writes reach every reader by the same way, and so in order.
+#[inline]
+pub(super) fn is_same_way(first: u64, second: u64) -> bool {
+    first as u16 == second as u16
+}
+
 /// The writes that have passed one reader.
 pub(super) struct Horizon {
     pub shard: u8,

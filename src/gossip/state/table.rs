@@ -7,9 +7,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use hashbrown::HashTable;
-use slab::Slab;
 
 use super::entry::{Entry, Item};
+use crate::arena::Arena;
 use crate::gossip::filter::Filter;
 use crate::time::Tick;
 
@@ -95,7 +95,7 @@ pub struct Place {
 }
 
 pub struct Table {
-    entries: Slab<Entry>,
+    entries: Arena<Entry>,
     /// Slots, each with the hash of its key, so that growing reads no entry.
     by_key: HashTable<(u32, u32)>,
     hasher: ahash::RandomState,
@@ -113,7 +113,7 @@ pub struct Table {
 impl Default for Table {
     fn default() -> Self {
         Self {
-            entries: Slab::new(),
+            entries: Arena::default(),
             by_key: HashTable::new(),
             hasher: ahash::RandomState::new(),
             by_position: BTreeSet::new(),
@@ -154,14 +154,13 @@ impl Table {
     #[inline]
     pub fn find(&self, key: &[u8]) -> Place {
         let hash = self.hasher.hash_one(key) as u32;
-        let is_it =
-            |&(slot, its): &(u32, u32)| its == hash && self.entries[slot as usize].key() == key;
+        let is_it = |&(slot, its): &(u32, u32)| its == hash && self.entries[slot].key() == key;
         Place { hash, slot: self.by_key.find(widen(hash), is_it).map(|(slot, _)| *slot) }
     }
 
     #[inline]
     pub fn at(&self, slot: Option<u32>) -> Option<&Entry> {
-        self.entries.get(slot? as usize)
+        self.entries.get(slot?)
     }
 
     pub fn get(&self, key: &[u8]) -> Option<&Entry> {
@@ -190,7 +189,7 @@ impl Table {
 
     fn insert(&mut self, now: Tick, place: Place, item: &Item<'_>, mark: u64) -> u32 {
         let entry = Entry::new(now, item, mark);
-        let slot = self.entries.vacant_key() as u32;
+        let slot = self.entries.vacant_id();
         self.by_key.insert_unique(widen(place.hash), (slot, place.hash), |(_, hash)| widen(*hash));
         self.by_position.insert(order(entry.position(), slot));
         self.entries.insert(entry);
@@ -201,14 +200,14 @@ impl Table {
     #[inline]
     fn change(&mut self, slot: u32, change: impl FnOnce(&mut Entry)) {
         self.book(slot, false);
-        change(&mut self.entries[slot as usize]);
+        change(&mut self.entries[slot]);
         self.book(slot, true);
     }
 
     /// Adds an entry to the sums, or takes it off them.
     #[inline(always)]
     fn book(&mut self, slot: u32, is_added: bool) {
-        let entry = &self.entries[slot as usize];
+        let entry = &self.entries[slot];
         let sign = if is_added { 1 } else { -1 };
         let add = |total: &mut usize, amount: usize| {
             *total = total.wrapping_add_signed(sign * amount as isize)
@@ -225,7 +224,7 @@ impl Table {
 
     fn remove(&mut self, slot: u32) {
         self.book(slot, false);
-        let entry = self.entries.remove(slot as usize);
+        let entry = self.entries.remove(slot);
         self.by_position.remove(&order(entry.position(), slot));
         let hash = widen(self.hasher.hash_one(entry.key()) as u32);
         if let Ok(found) = self.by_key.find_entry(hash, |(its, _)| *its == slot) {
@@ -244,9 +243,9 @@ impl Table {
         if !self.has_mortals && (tombstone_time.is_none() || self.tombstones.0 == 0) {
             return;
         }
-        let end = self.entries.capacity().min(self.sweep_from + SWEEP_STEP);
+        let end = self.entries.end().min(self.sweep_from + SWEEP_STEP);
         for slot in self.sweep_from as u32..end as u32 {
-            let Some(entry) = self.entries.get(slot as usize) else { continue };
+            let Some(entry) = self.entries.get(slot) else { continue };
             let item = entry.item(now);
             if item.is_deleted() && !entry.is_deleted() {
                 note(slot, entry);
@@ -257,13 +256,13 @@ impl Table {
                 self.remove(slot);
             }
         }
-        self.sweep_from = if end == self.entries.capacity() { 0 } else { end };
+        self.sweep_from = if end == self.entries.end() { 0 } else { end };
     }
 
     /// The entries from one position through another, in that order.
     pub fn scan(&self, first: u32, last: u32) -> impl Iterator<Item = &Entry> {
         let orders = self.by_position.range(order(first.min(last), 0)..=order(last, u32::MAX));
-        orders.map(|order| &self.entries[*order as u32 as usize])
+        orders.map(|order| &self.entries[*order as u32])
     }
 
     fn kept(&self, range: Range) -> &[Digest] {

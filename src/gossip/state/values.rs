@@ -11,6 +11,8 @@ use super::Config;
 use super::counters::ValueDrops;
 use super::entry::{Item, Version};
 use super::handle::{Boot, lock};
+use super::ratchet;
+use super::snapshot::is_same_way;
 use super::table::{Place, Table};
 use crate::gossip::broadcast::home_of;
 use crate::gossip::subject::{self, RESERVED_PREFIX};
@@ -64,11 +66,14 @@ pub(super) struct Store {
     has_gap: bool,
     /// Whether reconciliation has brought something that the neighbours have not been told of.
     pub has_news: bool,
+    raced_until: Arc<AtomicU64>,
 }
 
 struct Shared {
     store: Mutex<Store>,
     is_used: AtomicBool,
+    /// Until when two writes to one subject may be on different ways to a subscriber.
+    raced_until: Arc<AtomicU64>,
     origin: NodeId,
     home: u32,
     life: u16,
@@ -84,6 +89,7 @@ pub struct Values(Arc<Shared>);
 
 impl Values {
     pub(super) fn new(profile: &Profile, config: &Config, boot: &Boot) -> Self {
+        let raced_until = Arc::<AtomicU64>::default();
         let store = Store {
             table: Table::default(),
             paths: BTreeSet::new(),
@@ -92,11 +98,13 @@ impl Values {
             unbroken_since: Tick::ZERO,
             has_gap: false,
             has_news: false,
+            raced_until: raced_until.clone(),
         };
         let own_epoch = u64::try_from(boot.epoch.as_nanos()).unwrap_or(0);
         Self(Arc::new(Shared {
             store: Mutex::new(store),
             is_used: AtomicBool::new(false),
+            raced_until,
             origin: profile.identity.id(),
             home: home_of(&profile.config.cluster),
             life: boot.life,
@@ -122,6 +130,12 @@ impl Values {
     #[inline]
     pub(super) fn is_used(&self) -> bool {
         self.0.is_used.load(Ordering::Acquire)
+    }
+
+    /// Whether writes may pass each other on the bus. It holds by the time that the later one is sent.
+    #[inline]
+    pub(super) fn has_races(&self, now: Tick) -> bool {
+        now.as_nanos() < self.0.raced_until.load(Ordering::Relaxed)
     }
 
     pub(crate) fn origin(&self) -> NodeId {
@@ -238,6 +252,9 @@ impl Store {
 
     #[inline]
     pub fn put(&mut self, now: Tick, place: Place, item: &Item<'_>, mark: u64) {
+        if self.table.at(place.slot).is_some_and(|old| !is_same_way(old.mark, mark)) {
+            self.raced_until.store((now + ratchet::GENERATION).as_nanos(), Ordering::Relaxed);
+        }
         let slot = self.table.put(now, place, item, mark);
         if place.slot.is_none() {
             self.paths.insert(path(item.key, slot));

@@ -6,6 +6,7 @@ use rand::seq::SliceRandom;
 
 use super::*;
 use crate::gossip::State;
+use crate::gossip::link::frame::protocol;
 use crate::gossip::state::{self, Change, MemberEvent, MemberState, Watcher};
 
 impl World {
@@ -236,6 +237,47 @@ fn other_clusters_are_seen_through_gateways_and_missed_when_those_go() {
     world.cut([false; 2]);
     world.run_for(secs(30));
     assert_eq!(events(&mut watcher), [MemberEvent::Join; 4]);
+}
+
+#[test]
+fn a_watcher_that_does_not_keep_up_starts_afresh() {
+    let mut world = World::listed(2);
+    let (mut watcher, state) = (world.watch(0), world.shared_state(0));
+    (0..70_000u32).for_each(|number| state.put(b"k", number.to_string().as_bytes()).unwrap());
+    world.run_for(secs(1));
+    assert_eq!(watcher.poll(), Some(Change::Reset));
+    assert_eq!(entries(&mut watcher), ["k=69999"]);
+    assert_eq!(world.counters(0).state_drops.overflow, 1);
+}
+
+/// A message about shared state that is well framed, and often nearly right.
+fn wrong_message() -> impl Strategy<Value = Vec<u8>> {
+    let byte = prop_oneof![4 => 0..3u8, 1 => 14..18u8, 1 => Just(255), 1 => any::<u8>()];
+    (1..=8u8, 0..=2u8, prop::collection::vec(byte, 0..200)).prop_map(|(tag, kind, fields)| {
+        [&(fields.len() as u32 + 2).to_le_bytes()[..], &[tag, kind], &fields].concat()
+    })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 30,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn no_message_about_state_causes_a_panic_or_a_wrong_list(
+        messages in prop::collection::vec(wrong_message(), 200),
+    ) {
+        let mut world = World::listed(3);
+        for message in messages {
+            world.with_lane(0, |lane, _| lane.send_raw_frame(protocol::STATE, &message));
+            world.run_for(millis(2));
+        }
+        world.run_for(secs(5));
+        prop_assert!(world.counters(1).state_drops.malformed > 0 && world.are_lists_right());
+    }
 }
 
 /// Returns how long the lists take to be right after all start at once, and after a fifth crash.

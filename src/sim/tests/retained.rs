@@ -66,6 +66,25 @@ fn values_outlive_their_publisher_and_a_joiner_gets_one_copy() {
 }
 
 #[test]
+fn a_rolling_restart_that_waits_only_for_readiness_keeps_the_values() {
+    let mut world = World::sharing(1);
+    for _ in 0..2 {
+        let host = world.add(0, &Config::default(), &[0, 1]);
+        world.start(host);
+    }
+    world.run_for(secs(1));
+    (0..20_000).for_each(|index| world.write(0, &format!("a.{index}"), "kept"));
+    world.run_for(secs(1));
+    for host in [0, 1, 0] {
+        world.start(host);
+        while !world.status(host).ready {
+            world.run_for(millis(1));
+        }
+        assert_eq!(world.shared_state(host).values().usage().values, 20_000);
+    }
+}
+
+#[test]
 fn after_a_long_outage_only_what_changed_crosses_and_subscribers_get_it() {
     let mut world = World::sharing(1);
     world.launch(0, 3, &short_retention());

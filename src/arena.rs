@@ -6,7 +6,7 @@ use slab::Slab;
 
 const PAGE: usize = 4096;
 
-pub(super) struct Arena<T> {
+pub(crate) struct Arena<T> {
     pages: Vec<Slab<T>>,
     /// No page before this one has room. Filling the first pages lets the last ones empty.
     first_open: usize,
