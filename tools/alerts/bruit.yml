@@ -125,6 +125,14 @@ groups:
           summary: "{{ $labels.instance }} refused its config, and would not start with it."
           description: "`bruit status` gives the reason."
 
+      - alert: BruitRetainedStoreFilling
+        expr: bruit_retained_bytes > 0.9 * bruit_retained_limit_bytes
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is about to refuse new retained values."
+          description: Delete some, or raise retained_bytes on every node.
+
       - alert: BruitLedgerStalled
         expr: bruit_dlt_stalled == 1
         for: 1m
