@@ -78,6 +78,7 @@ mod dedup;
 pub mod gossip;
 #[cfg(not(feature = "internals"))]
 mod gossip;
+mod quota;
 #[cfg(feature = "internals")]
 pub mod shard;
 #[cfg(not(feature = "internals"))]

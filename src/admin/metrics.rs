@@ -129,6 +129,11 @@ impl Families {
                 "Neighbours that fell back to TCP.",
                 count(|link| link.udp_blocked),
             ),
+            (
+                "cut_off",
+                "Whether the backbone, or all gateways that are dialled, are lost.",
+                lane.cut_off.into(),
+            ),
             ("passive_peers", "Spare peers.", lane.passive_peers as f64),
             ("open_links", "Links of every kind, handshakes included.", lane.open_links as f64),
             ("streams", "Publishers' streams tracked.", lane.streams as f64),

@@ -185,6 +185,7 @@ impl Status {
         let is_fetching = |lane: &LaneStatus| {
             !lane.ready && lane.links.iter().any(|link| link.peer.role == Role::Member)
         };
+        let cut_off = self.lanes.iter().filter(|lane| lane.cut_off).count();
         match (self.draining, self.ready) {
             (true, _) => "draining".to_owned(),
             (_, true) => "ready".to_owned(),
@@ -192,6 +193,7 @@ impl Status {
             _ if alone == 1 && self.lanes.first().is_some_and(is_fetching) => {
                 "fetching retained values".to_owned()
             }
+            _ if cut_off > 0 => format!("no gateway on {cut_off} of {} lanes", self.lanes.len()),
             _ => format!("alone on {alone} of {} lanes", self.lanes.len()),
         }
     }

@@ -31,7 +31,7 @@ pub(super) fn decode(bytes: &[u8]) -> Option<String> {
     (!text.contains('\0')).then(|| text.replace('\u{feff}', ""))
 }
 
-pub(super) fn read_text(path: &Path) -> Result<String, String> {
+pub(crate) fn read_text(path: &Path) -> Result<String, String> {
     decode(&read_bytes(path)?)
         .ok_or_else(|| format!("{} is not text: save it as UTF-8", path.display()))
 }

@@ -36,6 +36,7 @@ pub(crate) use auth::Access;
 pub use config::{Config, OnGap};
 pub(crate) use counters::Tally;
 pub(crate) use files::read_secrets;
+pub(crate) use files::read_text;
 pub(crate) use host::{Host, Wires};
 pub(crate) use index::{Index, Place};
 pub use listing::{ClientStatus, SubscriptionStatus, Volume};

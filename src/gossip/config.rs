@@ -132,6 +132,14 @@ settings! {
     }
 }
 
+pub(crate) fn check_cluster_name(name: &str) -> Result<(), String> {
+    let is_name = name.bytes().all(|byte| byte.is_ascii_graphic())
+        && (1..=MAX_CLUSTER_NAME).contains(&name.len());
+    is_name
+        .then_some(())
+        .ok_or(format!("expected 1 to {MAX_CLUSTER_NAME} visible ASCII characters"))
+}
+
 impl Config {
     /// The largest message, payload and headers, that an application may publish.
     pub fn payload_limit(&self) -> usize {
@@ -150,9 +158,7 @@ impl Config {
     pub fn validate(&self) -> Result<(), Invalid> {
         self.check_ranges()?;
         let invalid = |name: &str, reason: String| Err(Invalid { name: name.to_owned(), reason });
-        let is_name = self.cluster.bytes().all(|byte| byte.is_ascii_graphic());
-        if !is_name || !(1..=MAX_CLUSTER_NAME).contains(&self.cluster.len()) {
-            let reason = format!("expected 1 to {MAX_CLUSTER_NAME} visible ASCII characters");
+        if let Err(reason) = check_cluster_name(&self.cluster) {
             return invalid("cluster", reason);
         }
         if let Some(bad) = self.import.iter().find(|each| !subject::is_pattern(each.as_bytes())) {

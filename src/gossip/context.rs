@@ -1,15 +1,18 @@
 //! What the layers of one lane share.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, MutexGuard};
+use std::time::Duration;
 
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
-use super::{Config, Event, LaneCounters, NodeId, Profile};
+use super::state::{Atlas, Known};
+use super::{Config, Denial, Event, Grant, LaneCounters, NodeId, Profile, State};
 use crate::time::Tick;
 
 const MAX_EVENTS: usize = 4096;
+const DENIAL_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct Context {
     pub now: Tick,
@@ -18,6 +21,9 @@ pub(crate) struct Context {
     pub rng: ChaCha8Rng,
     pub counters: LaneCounters,
     pub events: VecDeque<Event>,
+    /// When each grant's next refusal is an event.
+    denials: BTreeMap<String, Tick>,
+    atlas: (Atlas, Option<State>),
 }
 
 impl Context {
@@ -29,6 +35,34 @@ impl Context {
             rng: ChaCha8Rng::from_seed(seed),
             counters: LaneCounters::default(),
             events: VecDeque::new(),
+            denials: BTreeMap::new(),
+            atlas: (profile.atlas.clone(), profile.state.clone()),
+        }
+    }
+
+    /// The members of all clusters. It takes a lock.
+    pub fn atlas(&self) -> MutexGuard<'_, Known> {
+        self.atlas.0.look(self.atlas.1.as_ref())
+    }
+
+    /// Counts and reports what the holder of a grant is refused.
+    #[cold]
+    pub fn deny(&mut self, grant: &Grant, denial: Denial, subject: &[u8]) {
+        let LaneCounters { grant_drops: drops, refusals, .. } = &mut self.counters;
+        *match denial {
+            Denial::Export => &mut drops.export,
+            Denial::Identity => &mut drops.identity,
+            Denial::Stream => &mut drops.stream,
+            Denial::Quota => &mut drops.quota,
+        } += 1;
+        match refusals.get_mut(&grant.cluster) {
+            Some(count) => *count += 1,
+            None => _ = refusals.insert(grant.cluster.clone(), 1),
+        }
+        if self.denials.get(&grant.cluster).is_none_or(|at| *at <= self.now) {
+            let (cluster, subject) = (grant.cluster.clone(), subject.escape_ascii().to_string());
+            self.denials.insert(cluster.clone(), self.now + DENIAL_INTERVAL);
+            self.emit(Event::Denied { cluster, denial, subject });
         }
     }
 

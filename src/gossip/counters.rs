@@ -146,6 +146,22 @@ counters! {
         hook_backlog,
         /// A message that the validation hook refused.
         refused,
+        /// A message that a gateway sent although this cluster does not import it.
+        not_imported,
+    }
+}
+
+counters! {
+    /// What the holders of grants were refused.
+    pub struct GrantDrops as "grant_drops" by "reason" {
+        /// A message or value outside the grant's export.
+        export,
+        /// A link, stream or entry in another cluster's or node's name.
+        identity,
+        /// A signal about another cluster's stream.
+        stream,
+        /// A frame, link, stream or entry beyond the grant's quota.
+        quota,
     }
 }
 
@@ -162,6 +178,10 @@ pub struct LaneCounters {
     pub broadcast: BroadcastCounters,
     /// What broadcast dropped.
     pub broadcast_drops: BroadcastDrops,
+    /// What the holders of grants were refused.
+    pub grant_drops: GrantDrops,
+    /// The same by each grant's cluster.
+    pub refusals: std::collections::BTreeMap<String, u64>,
     /// The work of shared state, which only lane 0 does.
     pub state: StateCounters,
     /// What shared state dropped.
@@ -175,6 +195,13 @@ impl Counters for LaneCounters {
         self.downs.read_into(counts);
         self.broadcast.read_into(counts);
         self.broadcast_drops.read_into(counts);
+        self.grant_drops.read_into(counts);
+        counts.extend(self.refusals.iter().map(|(cluster, value)| Count {
+            name: "grant_refusals".into(),
+            help: "What the holders of each grant were refused.".into(),
+            label: Some(("peer_cluster".into(), cluster.clone().into())),
+            value: *value,
+        }));
         self.state.read_into(counts);
         self.state_drops.read_into(counts);
     }

@@ -178,6 +178,15 @@ pub enum Event {
         /// The cause, naming what each side has. Parts of it come from the peer.
         reason: String,
     },
+    /// The holder of a grant has been refused something. It is told of once a second at most.
+    Denied {
+        /// The grant's cluster.
+        cluster: String,
+        /// What it tried.
+        denial: super::Denial,
+        /// The subject, if it tried to publish: printable ASCII.
+        subject: String,
+    },
     /// A seed or gateway could not be reached.
     Unreachable {
         /// The address that was tried.

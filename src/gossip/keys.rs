@@ -1,6 +1,9 @@
 //! The shared secrets that admit a node to a cluster, and the files that hold them.
 
 use std::fmt;
+use std::sync::Arc;
+
+use super::Grant;
 
 /// Begins a written key, and names the version of its format.
 const KEY_PREFIX: &str = "bruit1-";
@@ -113,8 +116,10 @@ impl FromIterator<ClusterKey> for Keyring {
 pub struct Keys {
     /// Admits members. When it is empty, links use a key that is no secret, and stay on loopback.
     pub cluster: Keyring,
-    /// Admits gateways. When it is empty, no gateway is dialled or accepted.
+    /// Admits gateways. When it is empty, none is dialled.
     pub gateway: Keyring,
+    /// Admit gateways that are not trusted.
+    pub grants: Vec<Arc<Grant>>,
 }
 
 #[cfg(test)]

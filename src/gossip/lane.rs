@@ -94,7 +94,7 @@ impl Lane {
                     self.broadcast.remove_peer(&mut self.cx, id);
                     self.replica.iter_mut().for_each(|it| it.remove_peer(&self.cx, id));
                 }
-                Change::Outage => self.broadcast.report_outage(),
+                Change::Outage(subjects) => self.broadcast.report_outage(*subjects),
             }
         }
     }
@@ -115,7 +115,7 @@ impl Lane {
             && now - self.tick_at > self.cx.config.retention_time.max(Duration::from_secs(10))
         {
             if now - self.tick_at >= self.cx.config.forget_after() / 2 {
-                self.broadcast.report_outage();
+                self.broadcast.report_outage(super::Subjects::all());
             }
             self.tick_at = now;
             self.with_membership(|membership, net| {
@@ -148,6 +148,13 @@ impl Lane {
     pub fn set_gateways(&mut self, now: Tick, gateways: &[Vec<SocketAddr>]) {
         self.advance(now);
         self.with_membership(|membership, net| membership.set_gateways(net, gateways));
+    }
+
+    /// Replaces the addresses at which this leaf first meets its backbone. `is_leaf` holds even
+    /// while no name has resolved.
+    pub fn set_backbone(&mut self, now: Tick, addresses: &[SocketAddr], is_leaf: bool) {
+        self.advance(now);
+        self.with_membership(|membership, net| membership.set_backbone(net, addresses, is_leaf));
     }
 
     /// Replaces the bans. Links to banned peers end.
@@ -431,6 +438,11 @@ impl Lane {
     /// Whether `stream` is one that this lane publishes in this life.
     pub fn owns(&self, stream: u64) -> bool {
         self.broadcast.owns(stream)
+    }
+
+    /// Whether the lane has no link to its backbone, or has lost all the gateways that it dials.
+    pub fn is_cut_off(&self) -> bool {
+        self.membership.is_cut_off()
     }
 
     /// Whether a drain has begun.

@@ -215,6 +215,27 @@ impl<'a> Selection<'a> {
         Record { routing, ..message.into() }.write(true, out);
     }
 
+    /// Appends that message with another subject and reply subject, each given in parts.
+    pub fn keep_as(
+        &mut self,
+        from: &Messages<'a>,
+        subject: &[&[u8]],
+        reply: &[&[u8]],
+        out: &mut Vec<u8>,
+    ) {
+        self.pass_to(from, out);
+        self.subject = None;
+        let (flags, mut fields) = (from.last.0, Messages::new(from.last.1, 0));
+        out.push(flags | HAS_SUBJECT);
+        let reply = (flags & HAS_REPLY != 0 && fields.field(false).is_some()).then_some(reply);
+        for parts in [subject].into_iter().chain(reply) {
+            let len: usize = parts.iter().map(|part| part.len()).sum();
+            out.extend_from_slice(&(len as u16).to_le_bytes());
+            parts.iter().for_each(|part| out.extend_from_slice(part));
+        }
+        out.extend_from_slice(&fields.rest[..fields.rest.len() - from.rest.len()]);
+    }
+
     fn pass_to(&mut self, from: &Messages<'a>, out: &mut Vec<u8>) {
         if from.number() > self.next_number {
             out.push(OMITTED);

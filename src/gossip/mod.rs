@@ -1,12 +1,14 @@
 //! The gossip protocol: encrypted links, HyParView membership and broadcast.
 #![forbid(unsafe_code)]
 
+pub(crate) mod border;
 pub(crate) mod broadcast;
 mod config;
 mod context;
 mod counters;
 mod event;
 mod filter;
+mod grant;
 mod identity;
 mod keys;
 mod lane;
@@ -14,6 +16,7 @@ pub(crate) mod link;
 mod membership;
 pub mod message;
 mod profile;
+mod replies;
 pub mod state;
 mod status;
 pub mod subject;
@@ -23,6 +26,8 @@ pub(crate) mod wire;
 pub mod workloads;
 
 pub use broadcast::{Batch, Producer, Screen};
+#[cfg(feature = "client")]
+pub(crate) use config::check_cluster_name;
 pub use config::{BearerPolicy, Cipher, Config, MAX_FLOOD_PAYLOAD, MAX_RESERVED_PAYLOAD, Mode};
 pub use counters::LaneCounters;
 pub use event::{
@@ -30,6 +35,7 @@ pub use event::{
     StreamCommand, StreamKey,
 };
 pub(crate) use filter::Filter;
+pub use grant::{Denial, Grant, lone_cluster};
 pub use identity::{Identity, NodeId};
 pub use keys::{ClusterKey, KeyFileError, KeyId, Keyring, Keys};
 pub use lane::Lane;

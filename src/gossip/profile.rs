@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::broadcast::{Budget, LaneRates};
 use super::link::Bottlenecks;
+use super::state::{Atlas, Censor};
 use super::{Config, Identity, State};
 use crate::health;
 
@@ -32,6 +33,9 @@ pub struct Profile {
     /// The versions of the link protocol to offer. Tests pose as another release with it.
     #[doc(hidden)]
     pub versions: std::ops::RangeInclusive<u8>,
+    /// Says how much of a service's reserved entries may cross a link that rests on a grant.
+    pub(crate) censor: Censor,
+    pub(super) atlas: Atlas,
     pub(super) budget: Budget,
     pub(super) lane_rates: LaneRates,
     pub(super) bottlenecks: Bottlenecks,
@@ -52,6 +56,8 @@ impl Profile {
             is_screened: false,
             state: None,
             versions: super::link::VERSIONS,
+            censor: |_, _, _, value| value.to_vec(),
+            atlas: Atlas::default(),
             bottlenecks: Bottlenecks::default(),
         }
     }

@@ -12,6 +12,9 @@ pub struct LaneStatus {
     pub lane: u8,
     /// Whether it has a neighbour, or needs none.
     pub ready: bool,
+    /// Whether it has no link to its backbone, or has lost all the gateways that it dials.
+    #[serde(default)]
+    pub cut_off: bool,
     /// The first eight hex digits of the lowest node id in reach. An island shows another.
     pub beacon: String,
     /// How many nodes are in reach: exact below 16, an estimate above.

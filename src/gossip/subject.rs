@@ -50,3 +50,19 @@ pub fn overlap(first: &[u8], second: &[u8]) -> bool {
     }
     second.next().is_none()
 }
+
+/// The pattern that covers just the subjects that both do, if there are any.
+pub fn intersect(first: &[u8], second: &[u8]) -> Option<Vec<u8>> {
+    overlap(first, second).then(|| {
+        let (mut both, mut first, mut second) = (Vec::new(), tokens(first), tokens(second));
+        while let Some((one, other)) = first.next().zip(second.next()) {
+            match (one, other) {
+                (b">", _) => both.extend([other].into_iter().chain(&mut second)),
+                (_, b">") => both.extend([one].into_iter().chain(&mut first)),
+                (b"*", _) => both.push(other),
+                _ => both.push(one),
+            }
+        }
+        both.join(&b'.')
+    })
+}

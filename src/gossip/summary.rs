@@ -41,6 +41,11 @@ impl Subjects {
         subjects
     }
 
+    /// Whether it covers no subject.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
     /// The patterns, in order.
     pub fn iter(&self) -> impl Iterator<Item = &str> {
         split(self.as_bytes()).filter_map(|pattern| str::from_utf8(pattern).ok())

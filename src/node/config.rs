@@ -51,8 +51,12 @@ settings! {
         key_file: Option<PathBuf> = None,
         /// A node of another cluster to exchange messages with.
         gateway: Vec<HostPort> = Vec::new(),
-        /// Keys that admit gateways, one a line. Both ends need one.
+        /// A relay of a backbone, whose leaf this node's cluster then is. It learns the others from there.
+        backbone: Vec<HostPort> = Vec::new(),
+        /// Gateway keys, one a line: the first is dialled with, and all admit gateways that are trusted.
         gateway_key_file: Option<PathBuf> = None,
+        /// Grants, which admit gateways and leaves that may read and publish only some subjects.
+        gateway_grants_file: Option<PathBuf> = None,
         /// Threads that forward messages. With off: one for each allowed CPU, and at most one for each lane.
         shards: Option<usize> = None,
         /// The CPUs to run shards on, such as 2,4-7. With off: those that the process is allowed.
@@ -125,6 +129,15 @@ impl Config {
         Ok(())
     }
 
+    /// The same, but a leaf with no seed and no cluster name is in a cluster of its own.
+    pub(crate) fn named_for(mut self, id: gossip::NodeId) -> Self {
+        let is_lone = !self.node.backbone.is_empty() && self.node.seed.is_empty();
+        if is_lone && self.gossip.cluster == gossip::Config::default().cluster {
+            self.gossip.cluster = gossip::lone_cluster(id);
+        }
+        self
+    }
+
     /// Where the shards would run.
     pub(crate) fn placement(&self) -> Result<Placement, Invalid> {
         cpus::choose(&self.node, self.gossip.lanes)
@@ -146,7 +159,9 @@ impl NodeConfig {
     pub(super) fn check_addresses(&self) -> Result<(), Invalid> {
         let mut addresses = vec![("listen", self.listen)];
         addresses.extend(self.advertised_address().map(|address| ("advertise", address)));
-        for (name, peers) in [("seed", &self.seed), ("gateway", &self.gateway)] {
+        for (name, peers) in
+            [("seed", &self.seed), ("gateway", &self.gateway), ("backbone", &self.backbone)]
+        {
             for peer in peers {
                 HostPort::parse(&peer.to_string()).map_err(|reason| invalid(name, reason))?;
                 addresses.extend(peer.address().map(|address| (name, address)));
@@ -157,17 +172,29 @@ impl NodeConfig {
             if ip.is_multicast() || (ip.is_unspecified() && name != "listen") {
                 return Err(invalid(name, format!("{address} is not the address of one host")));
             }
-            if self.key_file.is_none() && !ip.is_loopback() {
+            let needs_key = name != "backbone" || !self.seed.is_empty();
+            if self.key_file.is_none() && !ip.is_loopback() && needs_key {
                 let fix = "make one with `bruit keygen` and name it with --key-file";
                 let reason =
                     format!("{address} is not on loopback, so it needs a cluster key: {fix}");
                 return Err(invalid(name, reason));
             }
         }
-        if !self.gateway.is_empty() && self.gateway_key_file.is_none() {
-            return Err(invalid("gateway", "needs --gateway-key-file, at both ends"));
+        for (name, peers) in [("gateway", &self.gateway), ("backbone", &self.backbone)] {
+            if !peers.is_empty() && self.gateway_key_file.is_none() {
+                return Err(invalid(
+                    name,
+                    "needs --gateway-key-file, with a key that the other end admits",
+                ));
+            }
         }
         Ok(())
+    }
+
+    /// Whether it is a leaf with no cluster key whose backbone may be on another host. It then has
+    /// a key that nobody else knows.
+    pub(super) fn is_keyless_leaf(&self) -> bool {
+        self.key_file.is_none() && self.seed.is_empty() && !self.backbone.iter().all(is_local)
     }
 
     fn advertised_address(&self) -> Option<SocketAddr> {
@@ -187,9 +214,8 @@ impl NodeConfig {
     /// further does so from the wildcard. One that listens there dials from the address that it
     /// advertises, if that is the host's own, since peers may admit no other.
     pub(super) fn dial_from(&self) -> IpAddr {
-        let is_local = |peer: &HostPort| peer.address().is_some_and(is_loopback);
-        let dials_out =
-            self.key_file.is_some() && !self.seed.iter().chain(&self.gateway).all(is_local);
+        let mut peers = self.seed.iter().chain(&self.gateway).chain(&self.backbone);
+        let dials_out = (self.key_file.is_some() && !peers.all(is_local)) || self.is_keyless_leaf();
         let is_own = |address: &SocketAddr| {
             !is_loopback(*address) && std::net::UdpSocket::bind((address.ip(), 0)).is_ok()
         };
@@ -203,6 +229,10 @@ impl NodeConfig {
             ip => ip,
         }
     }
+}
+
+fn is_local(peer: &HostPort) -> bool {
+    peer.address().is_some_and(is_loopback)
 }
 
 pub(super) fn is_loopback(address: SocketAddr) -> bool {

@@ -11,6 +11,8 @@ mod dht;
 #[cfg(feature = "ledger")]
 mod dlt;
 mod faces;
+#[cfg(feature = "client")]
+mod grants;
 mod probe;
 mod report;
 mod secrets;
@@ -226,6 +228,7 @@ impl Node {
     /// If any of that is wrong, nothing changes. Returns the changed settings that need a restart.
     pub fn reload(&self, config: &Config) -> Result<Vec<&'static str>, Error> {
         config.check()?;
+        let config = &config.clone().named_for(self.id);
         let mut state = self.state();
         // The new keys must suit the addresses that are in use, whatever the new config says.
         let NodeConfig { listen, advertise, .. } = state.config.node.clone();

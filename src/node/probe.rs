@@ -21,7 +21,9 @@ impl Config {
         let plain = io::Config { io: Backend::Epoll, interface: None, ..self.io.clone() };
         let mut setup = Setup::new(&plain)?;
         let (v4, v6) = socket::dial_pair(self.node.dial_from(), &plain)?;
-        let profile = Profile::new(Identity::generate(), self.gossip.clone(), v4.local_addr());
+        let identity = Identity::generate();
+        let gossip = self.clone().named_for(identity.id()).gossip;
+        let profile = Profile::new(identity, gossip, v4.local_addr());
         let listener = setup.add_udp(v4);
         let dial_v6 = v6.map(|socket| setup.add_udp(socket));
         let sockets = Sockets { listener, dial_v4: Some(listener), dial_v6 };

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::config::{NodeConfig, invalid};
-use crate::gossip::{Identity, Keyring, Keys};
+use crate::gossip::{ClusterKey, Identity, Keyring, Keys};
 use crate::settings::Invalid;
 
 const MAX_KEY_FILE_BYTES: u64 = 1 << 20;
@@ -20,13 +20,29 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(super) fn read_keys(config: &NodeConfig) -> Result<Keys, Invalid> {
     let read = |name, path: &Option<PathBuf>| {
-        let Some(path) = path else { return Ok(Keyring::default()) };
-        read_text(path)
-            .and_then(|text| Keyring::parse(&text).map_err(io::Error::other))
-            .map_err(|error| invalid(name, format!("cannot use {}: {error}", path.display())))
+        let ring = path.as_deref().map(read_keyring).transpose();
+        ring.map(Option::unwrap_or_default).map_err(|reason| invalid(name, reason))
     };
-    let cluster = read("key_file", &config.key_file)?;
-    Ok(Keys { cluster, gateway: read("gateway_key_file", &config.gateway_key_file)? })
+    let cluster = match config.is_keyless_leaf() {
+        true => [ClusterKey::generate()].into_iter().collect(),
+        false => read("key_file", &config.key_file)?,
+    };
+    let gateway = read("gateway_key_file", &config.gateway_key_file)?;
+    let keys = Keys { cluster, gateway, grants: Vec::new() };
+    let grants = match &config.gateway_grants_file {
+        None => Ok(Vec::new()),
+        #[cfg(feature = "client")]
+        Some(path) => super::grants::read(path, &keys),
+        #[cfg(not(feature = "client"))]
+        Some(_) => Err("bruit was built without its `client` feature, which reads TOML".to_owned()),
+    };
+    Ok(Keys { grants: grants.map_err(|reason| invalid("gateway_grants_file", reason))?, ..keys })
+}
+
+pub(super) fn read_keyring(path: &Path) -> Result<Keyring, String> {
+    read_text(path)
+        .and_then(|text| Keyring::parse(&text).map_err(io::Error::other))
+        .map_err(|error| format!("cannot use {}: {error}", path.display()))
 }
 
 pub(super) fn read_text(path: &Path) -> io::Result<String> {

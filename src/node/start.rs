@@ -74,11 +74,13 @@ impl Builder {
                 .map_err(|cause| Error::DataDir { path: path.clone(), cause })?,
         };
         let id = identity.id();
+        let config = config.named_for(id);
         let mut profile =
             Profile::new(identity, config.gossip.clone(), own.advertised(port.address));
         profile.receive_buffer = port.udp.iter().map(Udp::receive_buffer).min().unwrap_or(0);
         profile.health = config.health.clone();
         profile.is_screened = hook.is_some();
+        profile.censor = crate::client::interest::censor;
 
         let mut builder = shard::Builder::new(&cpus, &config.io)?;
         let shared = shared::start(&profile, &config, builder.wakers().swap_remove(0));
@@ -172,7 +174,13 @@ pub(super) fn contacts(
         faces.into_iter().fold(lookup, |lookup, faces| faces.add_seeds(&mut seeds, lookup));
     let resolve =
         |names| Names::new(names, &lookup, wakers).map_err(Error::during("start a thread"));
-    Ok(Contacts { keys, seeds: resolve(&seeds)?, gateways: resolve(&gateways)? })
+    let backbone = names(&config.backbone);
+    Ok(Contacts {
+        keys,
+        seeds: resolve(&seeds)?,
+        gateways: resolve(&gateways)?,
+        backbone: resolve(&backbone)?,
+    })
 }
 
 fn loopback_only(lookup: Lookup) -> Lookup {

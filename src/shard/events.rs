@@ -74,6 +74,7 @@ pub(super) struct EventLog {
     downs: Allowance,
     troubles: Allowance,
     refusals: Allowance,
+    denials: Allowance,
     failed_dials: Allowance,
     gaps: Allowance,
     members: Allowance,
@@ -113,6 +114,10 @@ impl EventLog {
             }
             Event::Refused { address, reason } if self.refusals.take(now) => {
                 warn!(lane, %address, reason = reason.as_str(), "link refused");
+            }
+            Event::Denied { cluster, denial, subject } if self.denials.take(now) => {
+                let subject = Some(subject.as_str()).filter(|subject| !subject.is_empty());
+                warn!(cluster = cluster.as_str(), reason = %denial, subject, "refused by a grant");
             }
             Event::Unreachable { address, reason } if self.failed_dials.take(now) => {
                 warn!(%address, reason, "cannot reach a seed or gateway");

@@ -32,6 +32,7 @@ pub(crate) struct Contacts {
     pub keys: Keys,
     pub seeds: Names,
     pub gateways: Names,
+    pub backbone: Names,
 }
 
 /// A lane, and what its shard notes about it.
@@ -249,6 +250,10 @@ impl Lanes {
         if let Some(gateways) = self.contacts.gateways.poll_change() {
             self.touch_all(|lane| lane.set_gateways(now, &gateways));
         }
+        if let Some(backbone) = self.contacts.backbone.poll_change() {
+            let addresses = backbone.concat();
+            self.touch_all(|lane| lane.set_backbone(now, &addresses, !backbone.is_empty()));
+        }
         if self.next_unban <= now {
             let bans = std::mem::take(&mut self.bans);
             self.set_bans(now, bans);
@@ -407,6 +412,7 @@ impl Lanes {
             if event == gossip::Event::WantsAddresses {
                 self.contacts.seeds.refresh();
                 self.contacts.gateways.refresh();
+                self.contacts.backbone.refresh();
                 continue;
             }
             self.log.event(now, driven.index, &event);
@@ -424,7 +430,7 @@ impl Lanes {
                 screener.submit(Work::Frames(slot, batch));
             }
         }
-        if driven.is_ready != driven.lane.is_ready() {
+        if driven.is_ready != (driven.lane.is_ready() && !driven.lane.is_cut_off()) {
             driven.is_ready = !driven.is_ready;
             self.ready.fetch_xor(1 << driven.index, Ordering::Relaxed);
         }

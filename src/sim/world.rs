@@ -93,7 +93,7 @@ impl World {
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
         let mut keyring = || [ClusterKey::from_secret(rng.random())].into_iter().collect();
         Self {
-            keys: Keys { cluster: keyring(), gateway: keyring() },
+            keys: Keys { cluster: keyring(), gateway: keyring(), grants: Vec::new() },
             now: Tick::ZERO,
             rng,
             network: Network::default(),

@@ -10,7 +10,7 @@ groups:
           summary: "{{ $labels.instance }} does not answer, or one of its shards is stuck."
 
       - alert: BruitAlone
-        expr: bruit_ready == 0
+        expr: bruit_ready == 0 unless on (job, instance) bruit_lane_cut_off == 1
         for: 1m
         labels: { severity: critical }
         annotations:
@@ -100,10 +100,26 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is behind in sending to {{ $labels.peer_cluster }}."
 
+      - alert: BruitCutOff
+        expr: max by (job, instance) (bruit_lane_cut_off) == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has no link to its backbone or gateways."
+
+      - alert: BruitGrantRefusals
+        expr: sum by (job, peer_cluster) (increase(bruit_grant_refusals_total[5m])) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.peer_cluster }} keeps going beyond its grant."
+          description: The relay's log says how.
+
+      # A leaf that has only moved to other relays is not lost.
       - alert: BruitGatewayLost
         expr: |
           sum by (job, instance, peer_cluster) (bruit_gateway_lanes offset 10m)
-          unless sum by (job, instance, peer_cluster) (bruit_gateway_lanes)
+          unless on (job, peer_cluster) sum by (job, peer_cluster) (bruit_gateway_lanes)
         for: 1m
         labels: { severity: warning }
         annotations:

@@ -175,7 +175,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
     let peers = Peers::join(
         args,
         &config,
-        &Keys { cluster, gateway },
+        &Keys { cluster, gateway, grants: Vec::new() },
         wire.load_ip,
         relay.address("listen")?,
     )

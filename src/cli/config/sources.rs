@@ -29,6 +29,8 @@ pub(super) const MAIN_SETTINGS: &[&str] = &[
     "gateway",
     "import",
     "gateway_key_file",
+    "backbone",
+    "gateway_grants_file",
     "io",
     "interface",
     "broadcast",

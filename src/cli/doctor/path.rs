@@ -13,7 +13,8 @@ const MAX_ADDRESSES: usize = 8;
 
 pub(super) fn examine(config: &Config) -> Vec<Finding> {
     let seeds = config.node.seed.iter().map(|name| (name, Role::Member));
-    let peers = seeds.chain(config.node.gateway.iter().map(|name| (name, Role::Gateway)));
+    let gateways = config.node.gateway.iter().chain(&config.node.backbone);
+    let peers = seeds.chain(gateways.map(|name| (name, Role::Gateway)));
     let paths = at_once(peers, |(name, role)| examine_name(config, name, role));
     advertised_name(config).into_iter().chain(paths.into_iter().flatten()).collect()
 }

@@ -1,15 +1,10 @@
 //! What a user may do: its permissions and quotas.
 
-use std::num::NonZeroU64;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-
 use serde::Deserialize;
 
 use crate::gossip::subject;
+use crate::quota::Quota;
 use crate::time::Tick;
-
-const SECOND_NANOS: u64 = 1_000_000_000;
 
 /// The rights of one user. By default it may do everything.
 #[derive(Default)]
@@ -41,28 +36,6 @@ impl Account {
         if let Some(quota) = &self.bytes {
             quota.charge(now, size as u64);
         }
-    }
-}
-
-/// A rate, shared by a user's connections on every shard, with one second's worth of burst.
-pub(super) struct Quota {
-    per_second: NonZeroU64,
-    /// When everything booked so far will have been paid for.
-    paid_at: AtomicU64,
-}
-
-impl Quota {
-    pub fn new(per_second: NonZeroU64) -> Self {
-        Self { per_second, paid_at: AtomicU64::new(0) }
-    }
-
-    fn opens(&self) -> Tick {
-        Tick::from_nanos(self.paid_at.load(Relaxed).saturating_sub(SECOND_NANOS))
-    }
-
-    fn charge(&self, now: Tick, amount: u64) {
-        self.paid_at.fetch_max(now.as_nanos(), Relaxed);
-        self.paid_at.fetch_add((amount * SECOND_NANOS).div_ceil(self.per_second.get()), Relaxed);
     }
 }
 

@@ -4,7 +4,8 @@ use std::num::NonZeroU64;
 
 use serde::Deserialize;
 
-use super::account::{Account, Pattern, Quota, Rule};
+use super::account::{Account, Pattern, Rule};
+use crate::quota::Quota;
 use crate::settings::{Size, Value};
 
 const VERSION: u32 = 1;

@@ -15,6 +15,7 @@
 mod accounts;
 mod announcer;
 mod answers;
+mod censor;
 mod changes;
 mod claims;
 mod counters;
@@ -39,6 +40,7 @@ use std::time::Duration;
 use accounts::{Loss, Received, Sent};
 use announcer::Announcer;
 use answers::Answers;
+pub(crate) use censor::censor;
 use changes::Deferred;
 use claims::{Claims, Grants};
 use counters::{Drops, Work};

@@ -84,9 +84,19 @@ fn tell_head(scope: &mut Scope<'_>, stream: &mut Stream, to: PeerIndex) {
     let Some(uptime) = uptime.filter(|_| !scope.tag.is_flood && scope.may_export(to)) else {
         return;
     };
+    // Leaves that publish would otherwise each track the streams of all the others.
+    let border = scope.shared.peers.get(to).and_then(|peer| peer.border.as_ref());
+    if stream.coverage.is_sealed()
+        && !stream.tree.edge(to).is_introduced
+        && border.is_some_and(|it| {
+            it.home != stream.tag.home && it.clip(&stream.coverage.subjects()).is_empty()
+        })
+    {
+        return;
+    }
     if !std::mem::replace(&mut stream.tree.edge_mut(to).is_introduced, true) {
         stream.log.trim(&scope.shared.retention);
-        let introduction = introduction::compose(scope, stream, uptime);
+        let introduction = introduction::compose(scope, stream, to, uptime);
         scope.signal(to, Signal::Introduce(introduction));
     }
     let end = stream.log.end();

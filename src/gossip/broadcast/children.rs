@@ -149,20 +149,22 @@ impl Children {
         self.set_live(live);
     }
 
-    /// Sends a frame that has filled a hole to the children whose cursors have passed it.
+    /// Sends a frame that has filled a hole to the children whose cursors have passed it. The holder of
+    /// a grant is also sent the frames up to `withheld_until`, among which pieces waited for it.
     pub fn fill(
         &self,
         cx: &mut Context,
         peers: &mut Peers,
-        slot: Slot,
-        seqs: Range<u64>,
+        (slot, seqs, withheld_until): (Slot, Range<u64>, u64),
         from: PeerIndex,
     ) {
         for child in self.all.iter().filter(|child| child.peer != from && child.from < seqs.end) {
             if (self.is_live(child.peer) || seqs.start < child.cursor)
                 && let Some(peer) = peers.wake(child.peer)
             {
-                peer.queues.resends.push(cx, slot, seqs.clone());
+                let is_holder = peer.holder().is_some();
+                let end = if is_holder { withheld_until.min(child.cursor) } else { seqs.end };
+                peer.queues.resends.push(cx, slot, seqs.start..end.max(seqs.end));
             }
         }
     }

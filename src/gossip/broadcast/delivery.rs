@@ -13,6 +13,7 @@ use super::scope::{Shared, Tag};
 use super::stream::Stream;
 use super::streams::{LOOK_AHEAD, Slot, Streams};
 use crate::gossip::context::Context;
+use crate::gossip::replies::{self, Token};
 use crate::gossip::{Delivery, Gap, Position, Run, Subjects};
 use crate::time::Tick;
 
@@ -91,6 +92,8 @@ pub struct DeliveryQueue {
     notices: VecDeque<Gap>,
     /// Whether the subscribers have refused something since the queue was last empty.
     is_behind: bool,
+    /// Records whose subjects or reply subjects have been translated.
+    translated: Vec<u8>,
 }
 
 impl DeliveryQueue {
@@ -136,10 +139,14 @@ impl DeliveryQueue {
 
     /// When too many wait, the last stands for all the rest.
     pub fn push_notice(&mut self, gap: Gap) {
+        if gap.subjects.is_empty() {
+            return;
+        }
         if self.notices.len() < MAX_NOTICES {
             self.notices.push_back(gap);
         } else if let Some(last) = self.notices.back_mut() {
-            *last = Gap::unknown(None);
+            last.subjects.merge(&gap.subjects);
+            *last = Gap { subjects: last.subjects, ..Gap::unknown(None) };
         }
     }
 
@@ -224,7 +231,7 @@ impl<F: FnMut(Delivery<'_>) -> bool> Round<'_, F> {
                 return Ok(());
             }
             // Its end is in doubt, and what may still come of it would be out of order.
-            Self::offer(&mut self.take, Delivery::Gap(&Gap::unknown(Some(origin))))?;
+            Self::offer(&mut self.take, Delivery::Gap(&before.unknown_gap()))?;
             self.cx.counters.broadcast.gaps += 1;
             before.delivering.reader.pass_older_than(now + Duration::from_nanos(1));
         }
@@ -275,13 +282,23 @@ impl<F: FnMut(Delivery<'_>) -> bool> Round<'_, F> {
         if stream.log.get(stream.delivering.reader.seq()).is_some_and(|offset| offset < oldest) {
             stream.log.trim(&self.shared.retention);
         }
+        let (tag, home) = (&stream.tag, self.shared.home);
+        let tokens = (
+            (tag.marks_replies && tag.home != home).then(|| Token::of(tag.home)),
+            self.shared.is_partial(tag).then(|| Token::of(home)),
+        );
         for _ in 0..TURN {
             let (mut reader, view) =
                 (stream.delivering.reader, stream.view(self.cx.now, &self.shared.retention));
             let seq = reader.seq();
             let counters = &mut self.cx.counters.broadcast;
             match reader.next(view, self.scratch).filter(|_| stream.delivering.is_anchored) {
-                Some(Item::Records(records, held)) => {
+                Some(Item::Records(mut records, held)) => {
+                    if tokens != (None, None) {
+                        let (first, out) =
+                            (held.frame.header.number, &mut self.shared.deliveries.translated);
+                        records = replies::translate((records, first), tokens, out);
+                    }
                     Self::offer(&mut self.take, Delivery::Run(run(&stream.tag, &held, records)))?;
                     counters.delivered_messages += u64::from(held.frame.header.count);
                     self.watch_subscribers(stream, seq);
@@ -302,12 +319,19 @@ impl<F: FnMut(Delivery<'_>) -> bool> Round<'_, F> {
     #[cold]
     fn report(&mut self, stream: &Stream, before: u64, missed: Option<u64>) -> Result<(), Refused> {
         // Behind a filter, nobody can say how many of them would have passed it.
-        let missed = missed.filter(|_| !stream.scope(self.cx, self.shared).is_partial());
-        let subjects = Some(stream.coverage.subjects()).filter(|it| *it != Subjects::default());
+        let is_partial = self.shared.is_partial(&stream.tag);
+        let (missed, mut subjects) = (missed.filter(|_| !is_partial), stream.coverage.subjects());
+        if is_partial {
+            subjects.merge(&replies::inboxes(&subjects));
+        }
+        if subjects.is_empty() && (is_partial || stream.coverage.is_sealed()) {
+            // A grant has kept out all that was lost.
+            return Ok(());
+        }
         let gap = Gap {
             origin: Some(stream.tag.origin),
             missed,
-            subjects: subjects.unwrap_or_else(Subjects::all),
+            subjects: if subjects.is_empty() { Subjects::all() } else { subjects },
             resumes_at: Some(Position { stream: stream.tag.id, number: before }),
         };
         Self::offer(&mut self.take, Delivery::Gap(&gap))?;

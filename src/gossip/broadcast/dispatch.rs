@@ -12,8 +12,18 @@ use crate::gossip::wire;
 impl Broadcast {
     pub fn handle_signals(&mut self, cx: &mut Context, link: LinkId, body: &[u8]) {
         let (from, mut reader) = (self.shared.peers.of_link(link), wire::Reader(body));
+        let holder = self.shared.peers.get(from).and_then(|peer| peer.holder()).cloned();
         while let Some(peer) = self.shared.peers.get_mut(from).filter(|_| !reader.is_empty()) {
-            match Signal::read(&mut reader) {
+            let read = match (Signal::read(&mut reader), &holder) {
+                (Some((id, Some(signal))), Some(border)) => {
+                    match self.customs.check_signal(cx, &self.streams, border, (id, signal)) {
+                        None => continue,
+                        checked => Some((id, checked)),
+                    }
+                }
+                (read, _) => read,
+            };
+            match read {
                 Some((_, Some(Signal::Uptime(uptime)))) => {
                     peer.set_uptime(uptime);
                     self.shared.peers.wake(from);

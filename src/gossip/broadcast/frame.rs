@@ -241,7 +241,8 @@ pub fn assemble<'a>(
     }
     record.reserve(len);
     parts.iter().rev().for_each(|part| record.extend_from_slice(part));
-    Some(())
+    // A filter has seen only its first record.
+    Messages::new(record, 0).nth(1).is_none().then_some(())
 }
 
 /// What precedes a flooded frame. `stream` and `seq` are the MsgId.

@@ -3,22 +3,27 @@
 use std::time::Duration;
 
 use super::aliases::Aliases;
+use super::customs::{Customs, check_frame};
 use super::frame::{Envelope, FloodHeader, Frame, Mark, aliases};
 use super::hook::{Batch, Provenance, Screening};
 use super::peers::{Extent, PeerIndex};
 use super::retention::Arrival;
 use super::scope::{Shared, Tag};
+use super::selector::Selector;
 use super::stream::{Life, Stream, Verdict};
 use super::streams::{Slot, Streams};
-use crate::gossip::Role;
+use crate::gossip::border::Border;
 use crate::gossip::context::Context;
 use crate::gossip::link::{self, LinkId, Sender};
+use crate::gossip::{Denial, Role};
 
 /// Broadcast, as the links feed it.
 pub struct Inlet<'a> {
     pub shared: &'a mut Shared,
     pub streams: &'a mut Streams,
     pub screening: Option<&'a mut Screening>,
+    pub customs: &'a mut Customs,
+    pub selector: &'a mut Selector,
 }
 
 impl link::Inlet for Inlet<'_> {
@@ -60,6 +65,7 @@ impl Inlet<'_> {
         };
         peer.is_late |=
             u128::from(2 * arrival.age.min(u32::MAX / 2)) >= cx.config.slowdown_lag.as_millis();
+        let border = peer.border.as_ref().filter(|border| border.is_guarded()).cloned();
         // The table leaves the peer for a moment, so that a look-up need not find the peer first.
         let slots = std::mem::take(&mut peer.aliases);
         if self.streams.outgrows_cache() {
@@ -68,7 +74,7 @@ impl Inlet<'_> {
         }
         let mut messages = 0;
         while !frames.is_empty() {
-            if self.screening.is_none() {
+            if self.screening.is_none() && border.is_none() {
                 messages += self.take_expected(cx, &slots, arrival, &mut frames);
             }
             let Some(frame) = Frame::parse(frames) else {
@@ -80,7 +86,7 @@ impl Inlet<'_> {
             let is_member = self.shared.peers.is_member(arrival.from);
             match slots.get(frame.header.alias).and_then(|slot| self.streams.get(slot)) {
                 Some(stream) if is_member || stream.tree.edge(arrival.from).is_asked => {
-                    self.admit(cx, link, stream.tag.slot, arrival, &frame)
+                    self.check(cx, border.as_deref(), (link, stream.tag.slot), arrival, frame)
                 }
                 Some(_) => cx.counters.link_drops.forbidden += 1,
                 None => cx.counters.broadcast_drops.unknown_stream += 1,
@@ -149,24 +155,33 @@ impl Inlet<'_> {
         arrival: Arrival,
         frame: &Frame<'_>,
     ) {
-        let drops = &mut cx.counters.broadcast_drops;
         // A stream is remembered for longer than this, so a late copy is never taken for a new one.
         if u128::from(arrival.age) > cx.config.retention_time.as_millis() {
-            return drops.too_old += 1;
+            return cx.counters.broadcast_drops.too_old += 1;
         }
-        let slot = match self.streams.find(header.stream.get()).map(|slot| &self.streams[slot].tag)
+        let border = self.shared.peers.get(arrival.from).and_then(|peer| peer.border.clone());
+        let mut id = header.stream.get();
+        if let Some(border) = border.as_deref()
+            && let Some(grant) = &border.grant
         {
+            if home != border.home {
+                return cx.deny(grant, Denial::Identity, &[]);
+            }
+            // Nothing is ever said of a flood or sent back, so it can have another id from here on.
+            id = super::stream_id(home, id);
+            if self.streams.find(id).is_none()
+                && !self.customs.admit_stream(cx, self.streams, border, (id, header.origin))
+            {
+                return;
+            }
+        }
+        let drops = &mut cx.counters.broadcast_drops;
+        let slot = match self.streams.find(id).map(|slot| &self.streams[slot].tag) {
             Some(tag) if tag.is_flood && tag.origin == header.origin => tag.slot,
             Some(_) => return drops.malformed += 1,
             None if !self.streams.has_room(cx.config.max_streams) => return drops.table_full += 1,
             None => {
-                let tag = Tag {
-                    id: header.stream.get(),
-                    origin: header.origin,
-                    home,
-                    is_flood: true,
-                    ..Tag::default()
-                };
+                let tag = Tag { id, origin: header.origin, home, is_flood: true, ..Tag::default() };
                 let start = Mark { seq: frame.header.seq, number: frame.header.number };
                 let life = Life::new(cx, Duration::ZERO, None);
                 let stream = self.streams.insert(tag, |tag| Stream::new(tag, start, life));
@@ -175,7 +190,39 @@ impl Inlet<'_> {
                 stream.tag.slot
             }
         };
-        self.admit(cx, link, slot, arrival, frame);
+        self.check(
+            cx,
+            border.as_deref().filter(|it| it.is_guarded()),
+            (link, slot),
+            arrival,
+            *frame,
+        );
+    }
+
+    /// Admits as much of a frame as may cross `border`.
+    #[inline]
+    fn check(
+        &mut self,
+        cx: &mut Context,
+        border: Option<&Border>,
+        (link, slot): (LinkId, Slot),
+        arrival: Arrival,
+        frame: Frame<'_>,
+    ) {
+        let stream = &self.streams[slot];
+        // A cluster's own streams must be whole, and a frame that is not new goes no further.
+        let Some(border) = border.filter(|_| {
+            stream.tag.home != self.shared.home
+                && stream.judge(&self.shared.retention, &frame.header) == Verdict::New
+        }) else {
+            return self.admit(cx, link, slot, arrival, &frame);
+        };
+        let mut selector = std::mem::take(self.selector);
+        match check_frame(cx, border, frame, &mut selector) {
+            Some(frame) => self.admit(cx, link, slot, arrival, &frame),
+            None => self.await_dropped(cx, slot, arrival, &frame),
+        }
+        *self.selector = selector;
     }
 
     /// Passes a frame to the hook or to its stream, if it is new.
@@ -216,7 +263,12 @@ impl Inlet<'_> {
                 drops.hook_backlog += 1;
             }
         }
-        // A frame that had to be dropped counts as announced, so it is asked for even if it was the last.
+        self.await_dropped(cx, slot, arrival, frame);
+    }
+
+    /// A frame that had to be dropped counts as announced, so it is asked for even if it was the last.
+    fn await_dropped(&mut self, cx: &mut Context, slot: Slot, arrival: Arrival, frame: &Frame<'_>) {
+        let stream = &mut self.streams[slot];
         if !stream.tag.is_flood && arrival.from != PeerIndex::NONE {
             let scope = &mut stream.scope(cx, self.shared);
             stream.tree.expect(scope, stream.log.end(), arrival.from, frame.header.end().seq);

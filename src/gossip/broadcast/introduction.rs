@@ -18,7 +18,12 @@ use crate::gossip::{Gap, Subjects};
 use crate::time::Tick;
 
 /// The introduction for a peer that has run for `uptime`. The log must have been trimmed.
-pub fn compose<'a>(scope: &Scope<'_>, stream: &'a Stream, uptime: Duration) -> Introduction<'a> {
+pub fn compose<'a>(
+    scope: &Scope<'_>,
+    stream: &'a Stream,
+    to: PeerIndex,
+    uptime: Duration,
+) -> Introduction<'a> {
     let (now, log, retention) = (scope.cx.now, &stream.log, &scope.shared.retention);
     let birth = |offset| retention.arrival(offset).map_or(Birth::UNKNOWN, |it| it.birth());
     let oldest = log.next_entry(0).unwrap_or(log.end());
@@ -41,6 +46,10 @@ pub fn compose<'a>(scope: &Scope<'_>, stream: &'a Stream, uptime: Duration) -> I
         alias: stream.tag.slot,
         origin: stream.tag.origin,
         home: stream.tag.home,
+        salt: stream.life.salt,
+        is_partial: scope.is_partial()
+            || scope.shared.peers.get(to).is_some_and(|it| it.filter(stream.tag.home).is_some()),
+        marks_replies: stream.tag.marks_replies,
         age,
         life: stream.forget_at(scope.cx) - now,
         start,
@@ -66,6 +75,10 @@ pub fn handle(
         take_up(cx, shared, streams, started_at, id, introduction);
     }
     let Some(stream) = streams.by_id(id).filter(|stream| !stream.tag.is_flood) else { return };
+    if stream.tree.has_say(&stream.scope(cx, shared), from) || stream.tree.parent().is_none() {
+        stream.tag.is_partial |= introduction.is_partial;
+        stream.tag.marks_replies |= introduction.marks_replies;
+    }
     let scope = &mut stream.scope(cx, shared);
     let Some(aliases) = scope.shared.peers.get_mut(from).map(|peer| &mut peer.aliases) else {
         return;
@@ -118,7 +131,7 @@ fn take_up(
         && let Some(before) = streams.by_id(link.stream).filter(|it| it.tag.origin == origin)
         && before.log.next_entry(link.end).is_some()
     {
-        shared.deliveries.push_notice(Gap::unknown(Some(origin)));
+        shared.deliveries.push_notice(before.unknown_gap());
     }
     // If this node has known the stream before, what it had then is over three retention times old.
     let forgot_at = streams.forgot_at.filter(|at| (cx.now - *at) + 3 * retention_time <= age);
@@ -128,7 +141,11 @@ fn take_up(
     if forgot_at.is_some() {
         shared.deliveries.push_notice(notice);
     }
-    let life = Life { kept_until: cx.now + life.min(memory), ..Life::new(cx, age, predecessor) };
+    let life = Life {
+        kept_until: cx.now + life.min(memory),
+        salt: introduction.salt,
+        ..Life::new(cx, age, predecessor)
+    };
     let tag = Tag { id, origin, home, ..Tag::default() };
     let stream = streams.insert(tag, |tag| Stream::new(tag, Mark::default(), life));
     begin(&mut stream.scope(cx, shared), stream, introduction, since, forgot_at.is_none());

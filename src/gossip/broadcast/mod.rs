@@ -10,6 +10,7 @@ mod aliases;
 mod announce;
 mod children;
 mod custody;
+mod customs;
 mod delivery;
 mod dispatch;
 pub(crate) mod frame;
@@ -43,6 +44,7 @@ mod writer;
 use std::time::Duration;
 
 use self::custody::Custody;
+use self::customs::Customs;
 use self::delivery::Round;
 use self::hook::Screening;
 pub use self::hook::{Batch, Screen};
@@ -64,7 +66,7 @@ use self::writer::Store;
 use super::context::Context;
 use super::link::frame::Ticket;
 use super::link::{Link, LinkId};
-use super::{Delivery, Gap, LaneStatus, Profile, PublishError, Record, Role, Run};
+use super::{Delivery, Gap, LaneStatus, Profile, PublishError, Record, Role, Run, Subjects};
 use crate::time::Tick;
 
 pub(crate) struct Broadcast {
@@ -72,6 +74,7 @@ pub(crate) struct Broadcast {
     shared: Shared,
     publisher: Publisher,
     custody: Custody,
+    customs: Customs,
     uplink: Uplink,
     screening: Option<Screening>,
     selector: Selector,
@@ -100,6 +103,7 @@ impl Broadcast {
             },
             publisher: Publisher::default(),
             custody: Custody::default(),
+            customs: Customs::default(),
             uplink: Uplink::new(cx.now, profile.lane_rates.clone(), lane),
             screening: profile.is_screened.then(Screening::default),
             selector: Selector::default(),
@@ -110,15 +114,13 @@ impl Broadcast {
     }
 
     pub fn add_peer(&mut self, cx: &mut Context, id: LinkId, link: &Link) {
-        let filter = Some(&link.hello.filter)
-            .filter(|filter| link.peer.role == Role::Gateway && !filter.takes_everything());
         self.insert_peer(
             cx,
             Peer::new(
                 id,
                 link.peer.role,
                 home_of(&link.peer.cluster),
-                filter.cloned(),
+                link.border.clone(),
                 link.opened_at,
             ),
         );
@@ -146,6 +148,8 @@ impl Broadcast {
             shared: &mut self.shared,
             streams: &mut self.streams,
             screening: self.screening.as_mut(),
+            customs: &mut self.customs,
+            selector: &mut self.selector,
         }
     }
 
@@ -234,8 +238,8 @@ impl Broadcast {
     }
 
     /// Tells the subscribers of an outage in which whole streams may have come and gone.
-    pub fn report_outage(&mut self) {
-        self.shared.deliveries.push_notice(Gap::unknown(None));
+    pub fn report_outage(&mut self, subjects: Subjects) {
+        self.shared.deliveries.push_notice(Gap { subjects, ..Gap::unknown(None) });
     }
 
     pub fn poll_unscreened(&mut self) -> Option<Batch> {
@@ -413,4 +417,11 @@ impl Broadcast {
 pub(crate) fn home_of(cluster: &str) -> u32 {
     let [a, b, c, d, ..] = *blake3::hash(cluster.as_bytes()).as_bytes();
     u32::from_le_bytes([a, b, c, d])
+}
+
+/// A stream's id. Nobody can find a salt that gives the id of another cluster's stream.
+pub(crate) fn stream_id(home: u32, salt: u64) -> u64 {
+    let hash =
+        blake3::Hasher::new().update(&home.to_le_bytes()).update(&salt.to_le_bytes()).finalize();
+    u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("it has 32 bytes"))
 }

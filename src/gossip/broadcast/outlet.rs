@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::announce::tell_left_out;
-use super::frame::{Frame, Preamble};
+use super::frame::{Frame, Preamble, subjects_extension};
 use super::peers::{Extent, PeerIndex};
 use super::retention::{Arrival, Held};
 use super::route::mix;
@@ -341,13 +341,15 @@ impl Sending<'_, '_, '_> {
         let Scope { cx, shared, tag } = &mut *self.scope;
         let (log, selector, now) = (&self.stream.log, &mut *self.selector, cx.now);
         let filter = shared.peers.get(self.to).and_then(|peer| peer.filter(tag.home));
+        let holder = shared.peers.get(self.to).and_then(|peer| peer.holder());
         let takes = |subject: &[u8]| filter.is_none_or(|filter| filter.takes(subject));
         let held_at = |seq| shared.retention.unexpired(now, log.get(seq)?);
         let is_wanted_piece = |held: &Held<'_>| {
             let first =
                 held.frame.header.piece.map(|piece| log.held(piece.first, &shared.retention));
             first.is_some_and(|first| {
-                first.and_then(|it| leading_subject(it.frame.body)).is_none_or(takes)
+                let first = first.filter(|it| it.frame.header.piece.is_some());
+                first.and_then(|it| leading_subject(it.frame.body)).map_or(holder.is_none(), takes)
             })
         };
 
@@ -361,8 +363,20 @@ impl Sending<'_, '_, '_> {
         let (mut seq, mut counted) = (seqs.start, 0);
         while let Some(held) = held_at(seq).filter(|_| seq < seqs.end) {
             let is_barred = tag.is_flood && !floods_to(cx, shared, tag, self.to, &held);
-            if is_barred || (last.is_some() && is_wanted_piece(&held)) {
+            // Nothing says whether the holder of a grant may read a piece whose first is not here.
+            let unknown = held.frame.header.piece.filter(|piece| {
+                holder.is_some() && log.held(piece.first, &shared.retention).is_none()
+            });
+            if is_barred || (last.is_some() && (unknown.is_some() || is_wanted_piece(&held))) {
                 break;
+            }
+            if let Some(piece) = unknown {
+                if tag.is_flood || piece.first < self.stream.repair.frontier() {
+                    selector.start_blank(&held.frame);
+                    let blank = selector.finish().into_iter();
+                    blank.for_each(|frame| push(cx, self.packet, tag, &frame, held.arrival));
+                }
+                return seq + 1;
             }
             if is_wanted_piece(&held) {
                 cx.counters.broadcast.forwarded_messages += u64::from(held.frame.header.count);
@@ -388,6 +402,10 @@ impl Sending<'_, '_, '_> {
             if tag.is_flood && selector.kept() > 0 {
                 break;
             }
+        }
+        if let Some(border) = holder.filter(|_| selector.is_announcement()) {
+            let clipped = border.clip(&self.stream.coverage.subjects());
+            selector.set_extensions(&subjects_extension(clipped.as_bytes()));
         }
         let kept = selector.kept();
         let Some(arrival) = last else { return seqs.start + 1 };

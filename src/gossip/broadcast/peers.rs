@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::aliases::Aliases;
@@ -9,10 +10,11 @@ use super::frame::max_len;
 use super::retention::{Arrival, Offset, Retention};
 use super::signal::Signal;
 use super::streams::Slot;
-use crate::gossip::Role;
+use crate::gossip::border::Border;
 use crate::gossip::context::Context;
 use crate::gossip::filter::Filter;
 use crate::gossip::link::LinkId;
+use crate::gossip::{Role, Subjects};
 use crate::time::Tick;
 
 /// Past these, work is dropped and counted: the peer's timers will ask for it again.
@@ -118,8 +120,7 @@ pub struct Peer {
     pub role: Role,
     /// A hash of its cluster's name.
     pub cluster: u32,
-    /// For a gateway whose cluster imports only some subjects.
-    filter: Option<Filter>,
+    pub border: Option<Arc<Border>>,
     pub rtt: Duration,
     linked_at: Tick,
     /// How long it had run when the link's handshake ended, or a little more.
@@ -145,14 +146,14 @@ impl Peer {
         link: LinkId,
         role: Role,
         cluster: u32,
-        filter: Option<Filter>,
+        border: Option<Arc<Border>>,
         linked_at: Tick,
     ) -> Self {
         Self {
             link,
             role,
             cluster,
-            filter,
+            border,
             rtt: Duration::ZERO,
             linked_at,
             uptime: None,
@@ -172,7 +173,14 @@ impl Peer {
     /// to it through a gateway, and must then be whole.
     #[inline]
     pub fn filter(&self, home: u32) -> Option<&Filter> {
-        self.filter.as_ref().filter(|_| self.cluster != home)
+        let border = self.border.as_ref().filter(|it| it.is_filtered() && it.home != home);
+        border.map(|border| &border.outward)
+    }
+
+    /// Its border, if it links under a grant.
+    #[inline]
+    pub fn holder(&self) -> Option<&Arc<Border>> {
+        self.border.as_ref().filter(|border| border.grant.is_some())
     }
 
     /// It measured `uptime` after the handshake, so dating it from there errs on the safe side.
@@ -381,10 +389,16 @@ impl Peers {
     }
 
     pub fn signal(&mut self, cx: &mut Context, to: PeerIndex, stream: u64, signal: &Signal<'_>) {
-        match self.wake(to).map(|peer| &mut peer.mail.encoded) {
-            Some(mail) if mail.len() < MAX_MAIL => signal.write(stream, mail),
-            Some(_) => cx.counters.broadcast_drops.over_budget += 1,
-            None => {}
+        let Some(peer) = self.wake(to) else { return };
+        if peer.mail.encoded.len() >= MAX_MAIL {
+            return cx.counters.broadcast_drops.over_budget += 1;
         }
+        let clipped;
+        let mut signal = signal.clone();
+        if let Some((border, summary)) = peer.holder().zip(signal.summary_mut()) {
+            clipped = border.clip(&Subjects::of(summary.patterns));
+            summary.patterns = clipped.as_bytes();
+        }
+        signal.write(stream, &mut peer.mail.encoded);
     }
 }

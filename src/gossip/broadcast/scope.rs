@@ -24,7 +24,14 @@ pub struct Shared {
     pub is_held_up: bool,
 }
 
-/// What never changes about a stream.
+impl Shared {
+    #[inline]
+    pub fn is_partial(&self, tag: &Tag) -> bool {
+        (self.is_filtering || tag.is_partial) && tag.home != self.home
+    }
+}
+
+/// What a stream is.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Tag {
@@ -33,6 +40,9 @@ pub struct Tag {
     pub home: u32,
     pub is_flood: bool,
     pub is_own: bool,
+    /// As in its [`Introduction`](super::signal::Introduction). These two may come to be set.
+    pub is_partial: bool,
+    pub marks_replies: bool,
     pub id: u64,
     pub origin: NodeId,
 }
@@ -50,12 +60,17 @@ impl Scope<'_> {
 
     /// Whether this cluster has only the part of the stream that its filter lets in.
     pub fn is_partial(&self) -> bool {
-        self.shared.is_filtering && self.tag.home != self.shared.home
+        self.shared.is_partial(&self.tag)
     }
 
-    /// A cluster passes on nothing of which it has only a part.
+    /// A cluster passes on nothing of which it has only a part, and that includes what a grant has
+    /// let in, if it is to go back. Under a grant it passes on only its own.
     pub fn may_export(&self, to: PeerIndex) -> bool {
-        self.shared.peers.is_member(to)
-            || (self.shared.peers.get(to).is_some() && !self.is_partial())
+        let Some(peer) = self.shared.peers.get(to) else { return false };
+        peer.border.as_ref().is_none_or(|border| {
+            let is_return = border.grant.is_some() && self.tag.home == border.home;
+            let is_transit = border.is_grantor && self.tag.home != self.shared.home;
+            !(self.is_partial() || is_return || is_transit)
+        })
     }
 }

@@ -67,6 +67,21 @@ impl Selector {
         true
     }
 
+    pub fn set_extensions(&mut self, extensions: &[u8]) {
+        extensions.clone_into(&mut self.extensions);
+    }
+
+    /// Starts a frame that stands in for a piece, and spoils its message without showing any of it.
+    pub fn start_blank(&mut self, piece: &Frame<'_>) {
+        self.start(piece);
+        self.header = piece.header;
+    }
+
+    /// Whether the frame has no records, and announces subjects or something of a later release.
+    pub fn is_announcement(&self) -> bool {
+        self.records.is_empty() && !self.extensions.is_empty()
+    }
+
     /// The messages kept so far.
     pub fn kept(&self) -> u64 {
         self.kept

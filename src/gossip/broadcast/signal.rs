@@ -47,6 +47,12 @@ pub struct Introduction<'a> {
     pub alias: Slot,
     pub origin: NodeId,
     pub home: u32,
+    /// With `home`, it gives the stream's id.
+    pub salt: u64,
+    /// Whether a filter on the way here has left messages out.
+    pub is_partial: bool,
+    /// Whether its cluster is behind a filter, which answers must be marked to pass.
+    pub marks_replies: bool,
     /// The time since the stream began, and until the sender forgets it.
     pub age: Duration,
     pub life: Duration,
@@ -181,6 +187,8 @@ impl<'a> Introduction<'a> {
     fn write(&self, out: &mut Fields) {
         out.put(&self.origin.0);
         out.put(&self.home.to_le_bytes());
+        out.put(&self.salt.to_le_bytes());
+        out.put(&[u8::from(self.is_partial) | u8::from(self.marks_replies) << 1]);
         put_numbers(out, [self.alias.into(), self.start, self.start_number.map_or(0, |it| it + 1)]);
         out.put(&[self.is_start_sure.into()]);
         out.put_millis(self.start_age);
@@ -197,9 +205,14 @@ impl<'a> Introduction<'a> {
         let predecessor = |reader: &mut Reader<'_>| {
             Some(Predecessor { stream: reader.u64()?, end: reader.varint()? })
         };
+        let (origin, home, salt, flags) =
+            (reader.node_id()?, reader.u32()?, reader.u64()?, reader.u8()?);
         Some(Self {
-            origin: reader.node_id()?,
-            home: reader.u32()?,
+            origin,
+            home,
+            salt,
+            is_partial: flags & 1 != 0,
+            marks_replies: flags & 2 != 0,
             alias: reader.varint()?.try_into().ok()?,
             start: reader.varint()?,
             start_number: reader.varint()?.checked_sub(1),
@@ -214,6 +227,15 @@ impl<'a> Introduction<'a> {
 }
 
 impl<'a> Signal<'a> {
+    /// Its summary of subjects, if it has one.
+    pub fn summary_mut(&mut self) -> Option<&mut Summary<'a>> {
+        match self {
+            Self::Introduce(Introduction { summary, .. })
+            | Self::Missing(Missing { summary, .. }) => Some(summary),
+            _ => None,
+        }
+    }
+
     pub fn write(&self, stream: u64, mail: &mut Vec<u8>) {
         let mut fields = Fields::from_slice(&[0]);
         fields.put(&stream.to_le_bytes());

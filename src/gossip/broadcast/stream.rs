@@ -24,6 +24,9 @@ use crate::time::Tick;
 /// How far before a flood's first frame others may still be new.
 const FLOOD_REORDERING: u64 = 1 << 14;
 
+/// A summary that covers this many frames holds for all that the stream can ever have.
+pub const SEALED: u64 = (1 << 56) - 1;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     New,
@@ -40,13 +43,21 @@ pub struct Life {
     /// It is not forgotten before this, nor while its last frame is recent.
     pub kept_until: Tick,
     pub predecessor: Option<Predecessor>,
+    /// What its id was made from.
+    pub salt: u64,
 }
 
 impl Life {
     /// Of a stream that is first heard of now, at this age.
     pub fn new(cx: &Context, age: Duration, predecessor: Option<Predecessor>) -> Self {
         let kept_until = cx.now + cx.config.forget_after();
-        Self { birth: Birth::new(cx.now, age), learned_at: cx.now, kept_until, predecessor }
+        Self {
+            birth: Birth::new(cx.now, age),
+            learned_at: cx.now,
+            kept_until,
+            predecessor,
+            salt: 0,
+        }
     }
 }
 
@@ -60,6 +71,10 @@ pub struct Coverage {
 impl Coverage {
     pub fn subjects(&self) -> Subjects {
         Subjects::of(&self.patterns)
+    }
+
+    pub fn is_sealed(&self) -> bool {
+        self.covers >= SEALED
     }
 
     pub fn merge(&mut self, summary: Summary<'_>) {
@@ -143,6 +158,13 @@ impl Stream {
     pub fn summary(&self) -> Summary<'_> {
         let covers = self.coverage.covers.max(self.repair.frontier());
         Summary { patterns: &self.coverage.patterns, covers }
+    }
+
+    /// Notice that any number of its messages may be missing, anywhere in it.
+    pub fn unknown_gap(&self) -> Gap {
+        let is_bounded = self.coverage.is_sealed();
+        let subjects = if is_bounded { self.coverage.subjects() } else { Subjects::all() };
+        Gap { subjects, ..Gap::unknown(Some(self.tag.origin)) }
     }
 
     /// A time by which all frames before `seq` had been published.
@@ -277,7 +299,10 @@ impl Stream {
         if is_late && (self.tag.is_flood || self.repair.is_first_copy(header.end().seq - 1)) {
             let from = if self.tag.is_flood { header.end().seq - 1 } else { header.seq };
             let seqs = from..header.end().seq.min(old_end);
-            self.children.fill(cx, &mut shared.peers, self.tag.slot, seqs, arrival.from);
+            let is_first_piece = header.piece.is_some_and(|piece| piece.index == 0);
+            let withheld_until = if is_first_piece { old_end } else { seqs.end };
+            let filled = (self.tag.slot, seqs, withheld_until);
+            self.children.fill(cx, &mut shared.peers, filled, arrival.from);
         }
         if header.end().seq > old_end {
             let live = self.extend(cx, shared, old_end, header, &arrival);
@@ -388,7 +413,7 @@ impl Stream {
             }
             if self.head().number < head.number {
                 // A false claim has been reported, and has hidden how many are really missing.
-                scope.shared.deliveries.push_notice(Gap::unknown(Some(self.tag.origin)));
+                scope.shared.deliveries.push_notice(self.unknown_gap());
             }
         }
         if !self.delivering.has_reached(self.repair.frontier(), self.settled_end()) {

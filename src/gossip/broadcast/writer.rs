@@ -209,15 +209,17 @@ impl Writer {
         predecessor: Option<Predecessor>,
     ) {
         let Store { cx, shared, streams } = store;
+        let salt = cx.rng.random();
         let tag = Tag {
-            id: cx.rng.random(),
+            id: super::stream_id(shared.home, salt),
             origin: NodeId((u128::from_be_bytes(cx.id.0) ^ origin as u128).to_be_bytes()),
             home: shared.home,
             is_flood: cx.config.broadcast == Mode::Flood,
             is_own: true,
-            slot: 0,
+            marks_replies: shared.is_filtering,
+            ..Tag::default()
         };
-        let life = Life::new(cx, Duration::ZERO, predecessor);
+        let life = Life { salt, ..Life::new(cx, Duration::ZERO, predecessor) };
         let stream = streams.insert(tag, |tag| Stream::new(tag, Mark::default(), life));
         let scope = &mut stream.scope(cx, shared);
         if tag.is_flood {

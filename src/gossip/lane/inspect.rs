@@ -15,6 +15,7 @@ impl Lane {
         let mut status = LaneStatus {
             lane: self.index,
             ready: self.is_ready(),
+            cut_off: self.is_cut_off(),
             beacon: format!("{beacon:08x}"),
             cluster_size,
             links: self.membership.neighbor_links().filter_map(link_status).collect(),

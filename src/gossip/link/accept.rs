@@ -10,9 +10,10 @@ use super::open::locate;
 use super::packet::{is_same, mac};
 use super::route::Route;
 use super::{Link, LinkId, Links, Path, State};
-use crate::gossip::Event;
+use crate::gossip::broadcast::home_of;
 use crate::gossip::context::Context;
 use crate::gossip::wire::Put;
+use crate::gossip::{Denial, Event, Grant, NodeId, lone_cluster};
 use crate::time::Tick;
 
 const MAX_UNPROVEN: usize = 512;
@@ -81,7 +82,49 @@ impl Acceptor {
     }
 }
 
+/// Why a node of `cluster` cannot link under the grant for `granted`.
+pub(super) fn wrong_cluster(granted: &str, node: NodeId, cluster: &str) -> Option<String> {
+    (cluster != granted && cluster != lone_cluster(node)).then(|| {
+        format!("the gateway key is granted to cluster {granted}, and its holder is in {cluster}")
+    })
+}
+
 impl Links {
+    /// Why the holder of a grant may not link. Counts the refusal.
+    fn breach(
+        &self,
+        cx: &mut Context,
+        grant: &Grant,
+        node: NodeId,
+        cluster: &str,
+    ) -> Option<String> {
+        // A lone leaf may have tried ids until its cluster's hash was another's.
+        let is_like = |other: &String| other != cluster && home_of(other) == home_of(cluster);
+        let clash = || {
+            let granted = self.credentials.iter().flat_map(|each| &each.grant);
+            let known = cx.atlas();
+            let listed = known.members.values().map(|member| &member.cluster);
+            let mut all = granted.map(|it| &it.cluster).chain(listed).chain([&self.hello.cluster]);
+            all.any(is_like)
+                .then(|| format!("cluster {cluster} has the hash of another: rename it"))
+        };
+        let holders = self.slots.iter().filter(|slot| match &slot.state {
+            State::Unproven(link, _) | State::Open(link) => {
+                link.grant().is_some_and(|its| its.cluster == grant.cluster)
+            }
+            _ => false,
+        });
+        let (denial, reason) = match wrong_cluster(&grant.cluster, node, cluster).or_else(clash) {
+            Some(reason) => (Denial::Identity, reason),
+            None if holders.count() < grant.max_nodes => return None,
+            None => {
+                (Denial::Quota, format!("the grant for {} has reached max_nodes", grant.cluster))
+            }
+        };
+        cx.deny(grant, denial, &[]);
+        Some(reason)
+    }
+
     /// Returns whether the initiation was answered.
     pub(super) fn handle_initiation(
         &mut self,
@@ -164,6 +207,12 @@ impl Links {
         } else {
             self.mismatch(cx, dialler.id, &dialler.hello, credential.role)
         };
+        if let Some(grant) = credential.grant.as_ref().filter(|_| !is_itself) {
+            let rate = grant.bytes.as_ref().map_or(0, |quota| quota.per_second().get());
+            hello.grant = Some((grant.cluster.clone(), rate));
+            refusal =
+                refusal.or_else(|| self.breach(cx, grant, dialler.id, &dialler.hello.cluster));
+        }
         if let Some(original) =
             self.namesake(&dialler, credential.role, address).filter(|_| refusal.is_none())
         {
@@ -193,9 +242,10 @@ impl Links {
         };
         self.routes.send(route, response.clone());
         if is_admitted {
-            let channel = self.channel(cx, &session, credential.role, FIRST_RTT);
+            let channel = self.channel(cx, &session, &credential, FIRST_RTT);
             let path = Path::new(route, &session);
-            let link = Link::new(cx.now, session, &credential, address, channel, path);
+            let link =
+                Link::new(cx.now, session, (&self.hello, &credential), address, channel, path);
             self.occupy(id, token, State::Unproven(Box::new(link), cx.now + PROOF_TIMEOUT));
             self.acceptor.answers.push(Answer {
                 link: id,

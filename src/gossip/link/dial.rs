@@ -80,7 +80,7 @@ impl Links {
         role: Role,
         expected: Option<NodeId>,
     ) -> Option<LinkId> {
-        let credential = self.credentials.iter().find(|each| each.role == role)?.clone();
+        let credential = self.dialling_credential(role)?.clone();
         let (id, token) = self.vacancy(cx)?;
         if !self.allows(expected, address) {
             self.occupy(id, token, State::Failed);
@@ -179,7 +179,7 @@ impl Links {
             dial.tcp = None;
         }
 
-        let mut channel = self.channel(cx, &session, credential.role, rtt);
+        let mut channel = self.channel(cx, &session, &credential, rtt);
         let mut path = Path::new(route, &session).dialled(address, udp, cx.config.bearer);
         let failure =
             if session.peer == cx.id && session.hello.incarnation == self.hello.incarnation {
@@ -205,7 +205,7 @@ impl Links {
             return Some(());
         }
         channel.ping();
-        let link = Link::new(cx.now, session, &credential, address, channel, path);
+        let link = Link::new(cx.now, session, (&self.hello, &credential), address, channel, path);
         self.replace_state(id, State::Open(Box::new(link)));
         self.opened(cx, id);
         Some(())

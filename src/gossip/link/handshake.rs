@@ -3,6 +3,8 @@
 //! The pattern is IX with the cluster key mixed in first. The dialler is proven, with its address,
 //! by the first sealed packet that it sends.
 
+use std::sync::Arc;
+
 use snow::HandshakeState;
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -12,7 +14,7 @@ use super::curve::Resolver;
 use super::hello::{Hello, Terms};
 use super::packet::{BASE_SIZE, Prefix, is_signed, kind, sign};
 use crate::gossip::wire::{Put, Reader};
-use crate::gossip::{ClusterKey, Identity, KeyId, NodeId, Role};
+use crate::gossip::{ClusterKey, Grant, Identity, KeyId, NodeId, Role};
 
 const PATTERN: &str = "Noise_IXpsk0_25519_AESGCM_SHA256";
 
@@ -24,6 +26,8 @@ pub type Cookie = [u8; 16];
 pub struct Credential {
     pub role: Role,
     pub key: KeyId,
+    /// What its holder may do, unless it is trusted.
+    pub grant: Option<Arc<Grant>>,
     noise: [u8; 32],
     mac: [u8; 32],
 }
@@ -34,7 +38,11 @@ impl Credential {
             Role::Member => ("bruit 1 member handshake", "bruit 1 member mac"),
             Role::Gateway => ("bruit 1 gateway handshake", "bruit 1 gateway mac"),
         };
-        Self { role, key: key.id(), noise: key.derive(noise), mac: key.derive(mac) }
+        Self { role, key: key.id(), grant: None, noise: key.derive(noise), mac: key.derive(mac) }
+    }
+
+    pub fn of_grant(key: &ClusterKey, grant: &Arc<Grant>) -> Self {
+        Self { grant: Some(grant.clone()), ..Self::new(key, Role::Gateway) }
     }
 
     fn noise(

@@ -17,6 +17,7 @@ const USUAL_BUFFER: usize = 104 << 10;
 mod extension {
     pub const BUFFER: u64 = 1;
     pub const NAMESAKE: u64 = 2;
+    pub const GRANT: u64 = 3;
 }
 
 /// Optional parts of the protocol, a bit each. A link uses those that both hellos name, so bits
@@ -69,6 +70,8 @@ pub struct Hello {
     pub buffer: usize,
     /// In a refusal: where a node with the dialler's id is running.
     pub namesake: Option<SocketAddr>,
+    /// In an answer to the holder of a grant: the grant's cluster, and its bytes a second or zero.
+    pub grant: Option<(String, u64)>,
 }
 
 impl Hello {
@@ -84,6 +87,12 @@ impl Hello {
         put_extension(out, extension::BUFFER, |body| body.put_varint(self.buffer as u64));
         if let Some(address) = self.namesake {
             put_extension(out, extension::NAMESAKE, |body| body.put_address(address));
+        }
+        if let Some((cluster, rate)) = &self.grant {
+            put_extension(out, extension::GRANT, |body| {
+                body.put_bytes(cluster.as_bytes());
+                body.put_varint(*rate);
+            });
         }
     }
 
@@ -106,12 +115,14 @@ impl Hello {
             capabilities: Capabilities(reader.varint()?),
             buffer: USUAL_BUFFER,
             namesake: None,
+            grant: None,
         };
         while !reader.is_empty() {
             let (kind, mut body) = (reader.varint()?, Reader(reader.bytes()?));
             match kind {
                 extension::BUFFER => hello.buffer = body.varint()? as usize,
                 extension::NAMESAKE => hello.namesake = Some(body.address()?),
+                extension::GRANT => hello.grant = Some((body.name()?, body.varint()?)),
                 _ => {}
             }
         }
@@ -174,6 +185,7 @@ mod tests {
             window: 1 << 20,
             buffer: 1 << 16,
             namesake: "10.0.0.1:7740".parse().ok(),
+            grant: Some(("shop".to_owned(), 1 << 20)),
             address: "[::1]:7740".parse().unwrap(),
             cluster: "default".to_owned(),
             client_address: Some("relay.example:4222".to_owned()),

@@ -62,6 +62,8 @@ use crate::time::Tick;
 const LINGER: Duration = Duration::from_secs(1);
 /// No burst need be larger, however much the socket holds.
 const MAX_BUFFER: usize = 4 << 20;
+/// In bytes a second. No setting goes below it, but a peer's word might.
+const MIN_CAP: usize = 16 << 10;
 const MAX_CLIENT_ADDRESS: usize = 255;
 
 /// A link's place in its lane's table. It is reused once the link is closed.
@@ -142,6 +144,7 @@ impl Links {
             // The kernel charges a datagram about twice its size.
             buffer: (profile.receive_buffer / 2).min(MAX_BUFFER),
             namesake: None,
+            grant: None,
             address: profile.address,
             cluster: config.cluster.clone(),
             client_address: profile.client_address.clone().filter(is_fit),
@@ -177,6 +180,22 @@ impl Links {
         let gateways = keys.gateway.keys().iter().map(|key| (key, Role::Gateway));
         self.credentials =
             members.chain(gateways).map(|(key, role)| Credential::new(key, role)).collect();
+        for grant in &keys.grants {
+            self.credentials
+                .extend(grant.keys.keys().iter().map(|it| Credential::of_grant(it, grant)));
+        }
+    }
+
+    fn dialling_credential(&self, role: Role) -> Option<&Credential> {
+        self.credentials.iter().find(|each| each.role == role && each.grant.is_none())
+    }
+
+    pub fn has_grants(&self) -> bool {
+        self.credentials.last().is_some_and(|last| last.grant.is_some())
+    }
+
+    pub fn lane(&self) -> u8 {
+        self.lane
     }
 
     pub fn set_bans(&mut self, bans: &[Ban]) {
@@ -202,15 +221,15 @@ impl Links {
         (address.ip().is_loopback() || !self.is_keyless) && !self.bans.iter().any(is_banned)
     }
 
-    /// Whether the key that `link` rests on is still held.
+    /// Whether the key that `link` rests on is still held, on the same terms.
     pub fn holds_key_of(&self, link: &Link) -> bool {
-        self.credentials.iter().any(|each| (each.key, each.role) == (link.key, link.peer.role))
+        let terms = (link.key, link.peer.role, link.grant());
+        self.credentials.iter().any(|each| (each.key, each.role, each.grant.as_ref()) == terms)
     }
 
     /// Whether `link` rests on the key that this node dials with.
     pub fn prefers_key_of(&self, link: &Link) -> bool {
-        let first = self.credentials.iter().find(|each| each.role == link.peer.role);
-        first.is_some_and(|first| first.key == link.key)
+        self.dialling_credential(link.peer.role).is_some_and(|first| first.key == link.key)
     }
 
     /// The link, if it is up.
@@ -457,10 +476,19 @@ impl Links {
         self.wake(id);
     }
 
-    fn channel(&self, cx: &Context, session: &Session, role: Role, rtt: Duration) -> Channel {
-        let is_gateway = role == Role::Gateway;
-        let cap = cx.config.gateway_bandwidth.filter(|_| is_gateway).map(|cap| cap.0);
-        let bottleneck = self.profile.bottlenecks.get((session.peer, is_gateway), cap);
+    fn channel(
+        &self,
+        cx: &Context,
+        session: &Session,
+        credential: &Credential,
+        rtt: Duration,
+    ) -> Channel {
+        let quota = credential.grant.as_ref().and_then(|grant| grant.bytes.as_ref());
+        let granted = session.hello.grant.as_ref().map(|(_, rate)| *rate).filter(|it| *it > 0);
+        let rates = [quota.map(|it| it.per_second().get()), granted].map(|it| Some(it? as usize));
+        let caps = rates.into_iter().chain([cx.config.gateway_bandwidth.map(|cap| cap.0)]);
+        let cap = caps.flatten().min().filter(|_| credential.role == Role::Gateway);
+        let bottleneck = self.profile.bottlenecks.get(session.peer, cap.map(|it| it.max(MIN_CAP)));
         let congestion = Congestion::new(bottleneck, session.hello.window, session.hello.buffer);
         Channel::new(
             cx.now,
@@ -484,7 +512,8 @@ impl Links {
         let own =
             || (peer == cx.id).then(|| namesake::cloned(peer, self.hello.address, hello.address));
         let other = || Some(namesake::cloned(cx.id, hello.namesake?, self.hello.address));
-        let reason = self.hello.mismatch(hello, role).or_else(own).or_else(other)?;
+        let grant = || accept::wrong_cluster(&hello.grant.as_ref()?.0, cx.id, &self.hello.cluster);
+        let reason = self.hello.mismatch(hello, role).or_else(own).or_else(other).or_else(grant)?;
         cx.counters.link_drops.mismatch += 1;
         Some(reason)
     }

@@ -1,6 +1,7 @@
 //! A link whose handshake is done.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::channel::{Channel, Traffic};
@@ -8,7 +9,8 @@ use super::handshake::{Credential, Session};
 use super::hello::{Hello, Terms};
 use super::packet::MAX_SIZE;
 use super::path::Path;
-use crate::gossip::{Bearer, KeyId, LinkStatus, Peer};
+use crate::gossip::border::Border;
+use crate::gossip::{Bearer, Grant, KeyId, LinkStatus, Peer, Role};
 use crate::health;
 use crate::time::Tick;
 
@@ -41,6 +43,8 @@ pub struct Link {
     pub hello: Hello,
     pub terms: Terms,
     pub key: KeyId,
+    /// What may cross it, if it is a gateway.
+    pub border: Option<Arc<Border>>,
     pub opened_at: Tick,
     /// The incarnation that last claimed the peer's id, and when it first did.
     pub(super) challenged: Option<(u64, Tick)>,
@@ -58,7 +62,7 @@ impl Link {
     pub(super) fn new(
         now: Tick,
         session: Session,
-        credential: &Credential,
+        (own, credential): (&Hello, &Credential),
         seen_at: SocketAddr,
         channel: Channel,
         path: Path,
@@ -75,7 +79,14 @@ impl Link {
             cluster: hello.cluster.clone(),
             client_address: hello.client_address.clone(),
         };
+        let border = (credential.role == Role::Gateway).then(|| {
+            let (ours, theirs) =
+                ((&*own.cluster, &own.filter), (peer.id, &*peer.cluster, &hello.filter));
+            let is_grantor = path.is_dialler() && hello.grant.is_some();
+            Arc::new(Border::new(ours, theirs, credential.grant.clone(), is_grantor))
+        });
         Self {
+            border,
             reported_bearer: path.bearer(),
             full_window: channel.offered_window,
             channel,
@@ -90,6 +101,11 @@ impl Link {
             sampled: (now, Traffic::default()),
             rates: (0, 0),
         }
+    }
+
+    /// What the peer links under, if it is not trusted.
+    pub fn grant(&self) -> Option<&Arc<Grant>> {
+        self.border.as_ref()?.grant.as_ref()
     }
 
     pub fn is_dialler(&self) -> bool {

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::census::{Sighting, Sightings};
 use crate::gossip::wire::{Put, Reader};
-use crate::gossip::{DownReason, NodeId};
+use crate::gossip::{DownReason, NodeId, Subjects};
 use crate::time::Tick;
 
 /// The most contacts in one message, and the most steps in one walk.
@@ -36,13 +36,14 @@ pub enum Priority {
     Alone,
     /// The asker looks for a split-off part of the cluster. The beacon is given once it is steady.
     Merge { beacon: Option<u32>, has_room: bool },
+    /// The asker is a leaf, and wants to know the backbone's relays.
+    Leaf,
 }
 
 /// The links that a shuffle came by, each named as the node at its near end knows it.
 pub type Trail = SmallVec<[u32; MAX_ITEMS]>;
 
 #[derive(Clone, Debug, PartialEq)]
-#[expect(clippy::large_enum_variant, reason = "heartbeats must not allocate")]
 pub enum Message {
     /// Asks a seed for a place, for a walk, and for some past joiners.
     Join {
@@ -90,7 +91,9 @@ pub enum Message {
         is_reached: bool,
     },
     /// Parts of the cluster have met after so long apart that streams may have been forgotten.
-    Outage,
+    Outage(Subjects),
+    /// A backbone's members, in the order in which this leaf is to prefer them.
+    Relays(Vec<Contact>),
 }
 
 const REASONS: [DownReason; 6] = [
@@ -129,6 +132,7 @@ impl Message {
                 out.put(&[4, 3, (*has_room).into()]);
                 put_trail(out, beacon.as_slice());
             }
+            Self::Neighbor(Priority::Leaf) => out.put(&[4, 4]),
             Self::Accept { displaced } => {
                 out.put(&[5]);
                 out.put_list(displaced.as_slice(), put_contact);
@@ -174,13 +178,20 @@ impl Message {
             Self::Witness { of, is_reached } => {
                 out.put(&[&[14, (*is_reached).into()][..], &of.0].concat())
             }
-            Self::Outage => out.put(&[15]),
+            Self::Outage(subjects) => {
+                out.put(&[15]);
+                out.put_bytes(subjects.as_bytes());
+            }
+            Self::Relays(contacts) => {
+                out.put(&[16]);
+                out.put_list(contacts, put_contact);
+            }
         }
     }
 
     pub fn read(bytes: &[u8]) -> Result<Self, Unreadable> {
         match bytes.split_first() {
-            Some((tag @ 1..=15, fields)) => {
+            Some((tag @ 1..=16, fields)) => {
                 Self::read_fields(*tag, &mut Reader(fields)).ok_or(Unreadable::Malformed)
             }
             Some(_) => Err(Unreadable::Unknown),
@@ -203,6 +214,7 @@ impl Message {
                 1 => Priority::Pair,
                 2 => Priority::Alone,
                 3 => Priority::Merge { has_room: reader.u8()? != 0, beacon: trail(reader)?.pop() },
+                4 => Priority::Leaf,
                 _ => Priority::Low,
             }),
             5 => Self::Accept { displaced: contacts(reader)?.pop() },
@@ -229,7 +241,10 @@ impl Message {
             12 => Self::Answer { probe: reader.u32()?, at: Tick::from_nanos(reader.u64()?) },
             13 => Self::Canvass(reader.node_id()?),
             14 => Self::Witness { is_reached: reader.u8()? != 0, of: reader.node_id()? },
-            _ => Self::Outage,
+            15 => {
+                Self::Outage(Subjects::of(reader.bytes().filter(|it| it.len() <= u8::MAX.into())?))
+            }
+            _ => Self::Relays(contacts(reader)?),
         })
     }
 }
@@ -281,7 +296,9 @@ mod tests {
             Message::Answer { probe: 1, at: Tick::from_nanos(5) },
             Message::Canvass(id),
             Message::Witness { of: id, is_reached: true },
-            Message::Outage,
+            Message::Outage(Subjects::of(b"a.> b")),
+            Message::Neighbor(Priority::Leaf),
+            Message::Relays(vec![contact]),
         ] {
             let mut bytes = Vec::new();
             message.write(&mut bytes);

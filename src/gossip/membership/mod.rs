@@ -4,6 +4,7 @@
 //! Whoever evicts a neighbour refers it to the newcomer: e–f becomes e–j and j–f. Joins and merges
 //! thus keep every degree, and set off no chain of evictions.
 
+mod backbone;
 mod census;
 mod message;
 mod passive;
@@ -18,14 +19,16 @@ use std::time::Duration;
 
 use rand::RngExt;
 
+use self::backbone::{Backbone, Leaves};
 use self::census::Census;
 use self::message::{Contact, Message, Priority, Unreadable};
 use self::passive::{Joiners, Passive, full_life};
 use self::search::Search;
+use self::watch::{Pace, Watch};
 use super::context::Context;
 use super::link::frame::protocol;
 use super::link::{LinkEvent, LinkId, Links, in_scope_of};
-use super::{DownReason, Event, NodeId, Peer, Role};
+use super::{DownReason, Event, NodeId, Peer, Role, Subjects};
 use crate::health;
 use crate::time::Tick;
 
@@ -36,12 +39,12 @@ const ERRAND_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) enum Change {
     Up(LinkId),
     Down(LinkId),
-    Outage,
+    Outage(Box<Subjects>),
 }
 
 struct Neighbor {
     peer: Peer,
-    health: health::Peer,
+    health: (Pace, health::Peer),
     /// The configured gateway that it was dialled for.
     gateway: Option<usize>,
 }
@@ -61,6 +64,8 @@ enum Purpose {
     /// To replace a link that rests on an older key.
     Rekey,
     Gateway(usize),
+    /// A relay of this leaf's backbone.
+    Relay,
 }
 
 struct Errand {
@@ -89,16 +94,16 @@ pub(crate) struct Membership {
     errands: Vec<Errand>,
     search: Search,
     census: Census,
-    monitor: health::Monitor,
-    /// The link of each of the monitor's peers.
-    watched: Vec<LinkId>,
+    /// By [`Pace`].
+    watches: [Watch; 2],
+    backbone: Backbone,
+    leaves: Leaves,
     /// When a gateway to each cluster was last up.
     clusters_seen: BTreeMap<String, Tick>,
-    heartbeat_interval: Duration,
-    heartbeat_at: Tick,
     shuffle_at: Tick,
     swap_at: Tick,
-    outage_quiet_until: Tick,
+    /// The subjects of the outages that were spread last, and until when those stand for others.
+    outage: (Subjects, Tick),
     is_leaving: bool,
     changes: VecDeque<Change>,
     scratch: Vec<u8>,
@@ -114,14 +119,13 @@ impl Membership {
             errands: Vec::new(),
             search: Search::default(),
             census: Census::new(cx),
-            monitor: health::Monitor::new(health, cx.rng.random()),
-            watched: Vec::new(),
+            watches: Watch::at_each_pace(cx.now, health, cx.rng.random()),
+            backbone: Backbone::default(),
+            leaves: Leaves::default(),
             clusters_seen: BTreeMap::new(),
-            heartbeat_interval: health.heartbeat_interval,
-            heartbeat_at: cx.now,
             shuffle_at: cx.now + cx.config.shuffle_interval.mul_f64(cx.rng.random_range(0.1..0.5)),
             swap_at: cx.now,
-            outage_quiet_until: cx.now,
+            outage: (Subjects::default(), cx.now),
             is_leaving: false,
             changes: VecDeque::new(),
             scratch: Vec::new(),
@@ -134,7 +138,7 @@ impl Membership {
 
     /// The links of members and gateways.
     pub fn neighbor_links(&self) -> impl Iterator<Item = LinkId> + use<'_> {
-        self.watched.iter().copied().filter(|link| *link != LinkId::NONE)
+        self.watches.iter().flat_map(Watch::links)
     }
 
     pub fn active(&self) -> &[LinkId] {
@@ -175,6 +179,11 @@ impl Membership {
                 now + net.cx.config.shuffle_interval.mul_f64(net.cx.rng.random_range(0.75..1.25));
         }
         self.search(net);
+        self.tell_leaves(net);
+        if net.links.has_grants() {
+            // It must be there, and current, when a holder first claims a name.
+            drop(net.cx.atlas());
+        }
     }
 
     pub fn handle_link_event(&mut self, net: &mut Net<'_>, event: LinkEvent) {
@@ -226,7 +235,16 @@ impl Membership {
                 self.note(net, link, &Message::Answer { probe, at: net.cx.now }, true)
             }
             (Message::Answer { probe, at }, _) => self.handle_answer(net.cx.now, link, probe, at),
-            (Message::Outage, _) => self.spread_outage(net),
+            (Message::Outage(subjects), _) => {
+                let border = net.links.get(link).and_then(|link| link.border.as_ref());
+                let subjects = border.map_or(subjects, |border| border.exports);
+                self.spread_outage(net, &subjects)
+            }
+            (Message::Relays(relays), _) if self.backbone.has_link(link) => {
+                self.backbone.rank(located(relays));
+                self.keep_relays(net)
+            }
+            (Message::Relays(_), Role::Member) => net.cx.counters.link_drops.forbidden += 1,
             // The gateway key gives no say in the views.
             (_, Role::Gateway) => net.cx.counters.link_drops.forbidden += 1,
             (Message::Join { room }, _) => self.handle_join(net, link, room),
@@ -327,7 +345,8 @@ impl Membership {
         address: SocketAddr,
         peer: Option<NodeId>,
     ) -> bool {
-        let role = if let Purpose::Gateway(_) = purpose { Role::Gateway } else { Role::Member };
+        let is_gateway = matches!(purpose, Purpose::Gateway(_) | Purpose::Relay);
+        let role = if is_gateway { Role::Gateway } else { Role::Member };
         let is_repeat =
             |errand: &Errand| errand.address == address && errand.purpose != Purpose::Guest;
         if self.is_leaving || (role == Role::Member && self.errands.iter().any(is_repeat)) {
@@ -364,6 +383,7 @@ impl Membership {
             _ if self.is_leaving => return self.part(net, link, DownReason::Left, None),
             Purpose::Guest => None,
             Purpose::Rekey | Purpose::Gateway(_) => Some(Message::Neighbor(Priority::Low)),
+            Purpose::Relay => Some(Message::Neighbor(Priority::Leaf)),
             Purpose::Walk => {
                 let walk = Message::ForwardJoin {
                     ttl: net.cx.config.walk_ttl,
@@ -386,7 +406,10 @@ impl Membership {
                 Some(Message::Neighbor(Priority::Merge { beacon, has_room: room > 0 }))
             }
         };
-        let has_asked = !matches!(purpose, Purpose::Guest | Purpose::Rekey | Purpose::Gateway(_));
+        let has_asked = !matches!(
+            purpose,
+            Purpose::Guest | Purpose::Rekey | Purpose::Gateway(_) | Purpose::Relay
+        );
         let deadline = net.cx.now + ERRAND_TIMEOUT;
         self.errands.push(Errand { link, purpose, address, peer: Some(id), has_asked, deadline });
         if let Some(request) = request {

@@ -14,7 +14,8 @@ use crate::health::Backoff;
 use crate::time::Tick;
 
 const JITTER: f64 = 0.25;
-const REDIAL: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(3), JITTER);
+pub const REDIAL: Backoff =
+    Backoff::new(Duration::from_millis(200), Duration::from_secs(3), JITTER);
 const REFILL: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(60), JITTER);
 /// Refill rounds that ask only for free places, before one asks for a walk.
 const MODEST_ROUNDS: u32 = 3;
@@ -23,14 +24,14 @@ const FIRST_MERGE_PROBE: Duration = Duration::from_millis(500);
 
 /// A deadline that moves further off each time it is met.
 #[derive(Default)]
-struct Retry {
+pub struct Retry {
     at: Tick,
     count: u32,
 }
 
 impl Retry {
     /// Returns how often it has been met before, if it is due.
-    fn take(&mut self, cx: &mut Context, backoff: Backoff) -> Option<u32> {
+    pub fn take(&mut self, cx: &mut Context, backoff: Backoff) -> Option<u32> {
         (self.at <= cx.now).then(|| self.postpone(cx, backoff))
     }
 
@@ -41,7 +42,7 @@ impl Retry {
         count
     }
 
-    fn restart(&mut self, at: Tick) {
+    pub fn restart(&mut self, at: Tick) {
         *self = Self { at, count: 0 };
     }
 }
@@ -51,6 +52,7 @@ struct Gateway {
     addresses: Vec<SocketAddr>,
     retry: Retry,
     is_dialled: bool,
+    has_been_up: bool,
 }
 
 #[derive(Default)]
@@ -72,7 +74,7 @@ pub struct Search {
     pub is_missing_peer: bool,
 }
 
-fn rotate(addresses: &mut VecDeque<SocketAddr>) -> Option<SocketAddr> {
+pub fn rotate(addresses: &mut VecDeque<SocketAddr>) -> Option<SocketAddr> {
     let next = addresses.pop_front()?;
     addresses.push_back(next);
     Some(next)
@@ -92,7 +94,7 @@ impl Search {
     pub fn gained(&mut self, peer: &Peer, gateway: Option<usize>) {
         self.has_had_neighbor |= peer.role == Role::Member;
         if let Some(gateway) = gateway.and_then(|index| self.gateways.get_mut(index)) {
-            gateway.retry.count = 0;
+            (gateway.retry.count, gateway.has_been_up) = (0, true);
         }
     }
 
@@ -181,7 +183,17 @@ impl Membership {
     pub fn expects_peers(&self) -> bool {
         let Search { seeds, has_unresolved_seeds, gateways, is_missing_peer, .. } = &self.search;
         let is_configured = !seeds.is_empty() || *has_unresolved_seeds || !gateways.is_empty();
-        is_configured || *is_missing_peer || self.neighbor_links().next().is_some()
+        is_configured
+            || self.backbone.is_configured()
+            || *is_missing_peer
+            || self.neighbor_links().next().is_some()
+    }
+
+    /// Whether this node has no link to its backbone, or has lost all the gateways that it dials.
+    pub fn is_cut_off(&self) -> bool {
+        let is_linked = || self.neighbors.iter().flatten().any(|it| it.peer.role == Role::Gateway);
+        (self.backbone.is_configured() && !self.backbone.is_linked())
+            || (self.search.gateways.iter().any(|it| it.has_been_up) && !is_linked())
     }
 
     /// Whether this node still waits for its first neighbour.
@@ -202,6 +214,7 @@ impl Membership {
             self.refill(net, round);
         }
         self.seek_other_parts(net);
+        self.keep_relays(net);
         for index in 0..self.search.gateways.len() {
             let gateway = &self.search.gateways[index];
             if !gateway.is_dialled && gateway.retry.at <= net.cx.now {
@@ -284,6 +297,10 @@ impl Membership {
             Purpose::Gateway(index) => {
                 search.retry_gateway(net.cx, index);
                 true
+            }
+            Purpose::Relay => {
+                errand.peer.into_iter().for_each(|relay| self.backbone.shun(net.cx.now, relay));
+                errand.peer.is_none()
             }
             purpose => purpose == Purpose::Join && search.seeds.contains(&address),
         };

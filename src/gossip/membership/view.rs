@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use super::census::long_outage;
 use super::message::{Contact, Message, Priority};
+use super::watch::Pace;
 use super::{Change, Membership, Neighbor, Net, Purpose, contact};
 use crate::gossip::context::Context;
 use crate::gossip::link::LinkId;
-use crate::gossip::{DownReason, Event, NodeId, Role};
+use crate::gossip::{DownReason, Event, NodeId, Role, lone_cluster};
 
 /// The least time between two swaps that one node makes to join split parts.
 const SWAP_INTERVAL: Duration = Duration::from_secs(5);
@@ -31,7 +32,7 @@ impl Membership {
         let is_welcome = match priority {
             _ if asker.role == Role::Gateway => true,
             _ if self.member(asker.id).is_some() => self.supersedes(net, link),
-            Priority::Low => room > 0,
+            Priority::Low | Priority::Leaf => room > 0,
             Priority::Pair => takes_pair,
             Priority::Alone => true,
             Priority::Merge { has_room, .. } if takes_pair || (has_room && room > 0) => true,
@@ -55,6 +56,9 @@ impl Membership {
             displaced = self.make_room(net, has_place.then(|| contact(net.cx, &asker, true)));
         }
         self.send(net, link, &Message::Accept { displaced });
+        if (asker.role, priority) == (Role::Gateway, Priority::Leaf) {
+            self.leaves.add(link, asker.id);
+        }
         self.admit(net, link, None);
     }
 
@@ -70,6 +74,7 @@ impl Membership {
         let is_wanted = match errand.purpose {
             Purpose::Guest => false,
             Purpose::Gateway(gateway) => return self.admit(net, link, Some(gateway)),
+            Purpose::Relay => self.backbone.add(net.cx.now, link, peer.id),
             _ if self.member(peer.id).is_some() => self.supersedes(net, link),
             Purpose::Adopt | Purpose::Merge => {
                 self.make_room(net, displaced.or(Some(contact(net.cx, &peer, true))));
@@ -121,19 +126,24 @@ impl Membership {
         }
         self.search.gained(&peer, gateway);
 
-        let health = self.monitor.add(net.cx.now);
-        if self.watched.len() <= health.index() {
-            self.watched.resize(health.index() + 1, LinkId::NONE);
-        }
-        self.watched[health.index()] = link;
+        let is_to_relay = self.backbone.has_link(link);
+        let is_spare = net.links.lane() > 0 && (is_to_relay || self.leaves.has_link(link));
+        let pace = if is_spare { Pace::Slow } else { Pace::Usual };
+        let health = (pace, self.watches[pace as usize].add(net.cx.now, link));
         if self.neighbors.len() <= link.index() {
             self.neighbors.resize_with(link.index() + 1, || None);
         }
         net.cx.emit(Event::Up(peer.clone()));
         self.neighbors[link.index()] = Some(Neighbor { peer, health, gateway });
         self.changes.push_back(Change::Up(link));
-        if is_back_from_outage {
-            self.spread_outage(net);
+        let border = net.links.get(link).and_then(|link| link.border.clone());
+        if let Some(border) = border.filter(|_| is_back_from_outage) {
+            self.spread_outage(net, &border.exports);
+            // A relay cannot tell a leaf that was away from one that was at other relays. A lone
+            // leaf has kept all that it published.
+            if is_to_relay && net.cx.config.cluster != lone_cluster(net.cx.id) {
+                self.send(net, link, &Message::Outage(border.exports));
+            }
         }
     }
 
@@ -172,17 +182,20 @@ impl Membership {
 
     fn close(&mut self, net: &mut Net<'_>, link: LinkId, reason: DownReason) {
         net.links.close(net.cx.now, link);
-        if let Some(Purpose::Gateway(gateway)) = self.take_errand(link).map(|errand| errand.purpose)
-        {
-            self.search.retry_gateway(net.cx, gateway);
+        match self.take_errand(link).map(|errand| (errand.purpose, errand.peer)) {
+            Some((Purpose::Gateway(gateway), _)) => self.search.retry_gateway(net.cx, gateway),
+            Some((Purpose::Relay, Some(relay))) => self.backbone.shun(net.cx.now, relay),
+            _ => {}
         }
+        let is_leaf = self.leaves.has_link(link);
+        self.leaves.remove(link);
+        self.backbone.remove(net.cx.now, link, reason);
         let Some(Neighbor { peer, health, gateway }) =
             self.neighbors.get_mut(link.index()).and_then(Option::take)
         else {
             return;
         };
-        self.monitor.remove(health);
-        self.watched[health.index()] = LinkId::NONE;
+        self.watches[health.0 as usize].remove(health.1);
         self.active.retain(|each| *each != link);
         self.changes.push_back(Change::Down(link));
         self.search.is_missing_peer = reason != DownReason::Left;
@@ -192,6 +205,7 @@ impl Membership {
                 self.remember(net, &contact(net.cx, &peer, reason == DownReason::KeyRemoved));
             }
         } else if self.clusters_seen.len() < MAX_CLUSTERS
+            && !is_leaf
             && !self.neighbors.iter().flatten().any(|other| other.peer.cluster == peer.cluster)
         {
             self.clusters_seen.insert(peer.cluster.clone(), net.cx.now);

@@ -7,7 +7,9 @@
 //! gap, and now and then. The [`replica`] does that on lane 0, for the whole node.
 
 mod applier;
+mod atlas;
 mod author;
+mod censor;
 mod config;
 mod counters;
 mod detector;
@@ -30,6 +32,8 @@ mod tests;
 mod values;
 
 pub use applier::{Applier, Readers};
+pub(crate) use atlas::{Atlas, Known};
+pub(crate) use censor::{Censor, Way};
 pub use config::{Config, parse_tag};
 pub use counters::{StateCounters, StateDrops, ValueDrops};
 pub use entry::{Item, Version};

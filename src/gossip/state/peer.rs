@@ -1,11 +1,13 @@
 //! One neighbour or gateway: the bytes to and from it, and the rounds of reconciliation with it.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::message::{Kind, Message, Request};
 use super::reconcile::Pull;
 use super::table::Scope;
+use crate::gossip::border::Border;
 use crate::gossip::filter::Filter;
 use crate::gossip::link::frame::protocol;
 use crate::gossip::link::{Link, LinkId, MAX_CONTROL};
@@ -48,6 +50,8 @@ pub struct Peer {
     pub link: LinkId,
     pub id: NodeId,
     pub role: Role,
+    /// Its border, if it links under a grant.
+    pub holder: Option<Arc<Border>>,
     pub home: u32,
     /// How far its wall clock is ahead of this node's clock, once it has said hello.
     pub epoch: Option<u64>,
@@ -70,25 +74,27 @@ pub struct Peer {
 impl Peer {
     /// `own` is this cluster's filter and home, and `its_home` the peer's.
     pub fn new(id: LinkId, link: &Link, own: (&Filter, u32), its_home: u32, cursor: u64) -> Self {
-        // As with streams, a cluster passes on nothing of which it has only a part.
-        let scope = |kind, importer: &Filter, (exporter, home): (&Filter, u32)| match link.peer.role
-        {
-            Role::Member => Scope::default(),
-            Role::Gateway => Scope {
-                filter: if kind == Kind::Values { importer.clone() } else { Filter::default() },
-                home: (!exporter.takes_everything()).then_some(home),
+        let rounds = Kind::ALL.map(|kind| {
+            let Some(border) = &link.border else { return Rounds::default() };
+            // As with streams, a cluster passes on nothing of which it has only a part.
+            let scope = |filter, is_partial: bool, home| Scope {
+                filter: if kind == Kind::Values { filter } else { Filter::default() },
+                home: is_partial.then_some(home),
                 has_members: kind == Kind::Reserved,
-            },
-        };
-        let rounds = Kind::ALL.map(|kind| Rounds {
-            inward: scope(kind, own.0, (&link.hello.filter, its_home)),
-            outward: scope(kind, &link.hello.filter, own),
-            ..Rounds::default()
+            };
+            let exports = border.grant.as_ref().map(|it| it.export.clone()).unwrap_or_default();
+            let is_partial = border.is_grantor || !own.0.takes_everything();
+            Rounds {
+                inward: scope(own.0.intersect(&exports), border.is_filtered(), its_home),
+                outward: scope(border.outward.clone(), is_partial, own.1),
+                ..Rounds::default()
+            }
         });
         Self {
             link: id,
             id: link.peer.id,
             role: link.peer.role,
+            holder: link.border.clone().filter(|border| border.grant.is_some()),
             home: its_home,
             epoch: None,
             heard_at: link.channel.heard_at().max(link.opened_at),

@@ -6,8 +6,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::censor::{self, Censor};
 use super::message::{Answer, Kind, MAX_LISTED, Message, Request};
 use super::table::{FANOUT, Range, Scope, Table};
+use crate::gossip::border::Border;
 use crate::time::Tick;
 
 /// Requests that may be unanswered.
@@ -137,6 +139,7 @@ fn mask(is_set: impl Fn(usize) -> bool) -> u16 {
 pub fn answer(
     now: Tick,
     (kind, table, scope): (Kind, &Table, &Scope),
+    holder: Option<(&Border, Censor)>,
     request: &Request,
     out: &mut Vec<u8>,
 ) -> (usize, u64) {
@@ -166,7 +169,7 @@ pub fn answer(
                 if item.age < min_age {
                     has_withheld = true;
                 } else {
-                    Message::Entry(kind, item).write(out);
+                    censor::write(holder, kind, item, out);
                     sent += 1;
                 }
             }

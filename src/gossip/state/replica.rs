@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::author::Author;
+use super::censor::{self, Censor, Way};
 use super::detector::Detector;
 use super::directory::{self, Directory};
 use super::entry::Item;
@@ -15,16 +16,19 @@ use super::peers::Peers;
 use super::reconcile::{self, MAX_SCAN, WINDOW};
 use super::table::Table;
 use super::{State, Values};
+use crate::gossip::border::Border;
 use crate::gossip::broadcast::home_of;
 use crate::gossip::context::Context;
 use crate::gossip::link::{Link, LinkId, Links, MAX_CONTROL};
-use crate::gossip::{Profile, Role};
+use crate::gossip::{Denial, NodeId, Profile, Role};
 use crate::time::Tick;
 
 /// What all nodes' reserved entries may take.
 const MAX_RESERVED_BYTES: usize = 256 << 20;
 /// The most that `max_payload` can be, and the rest of an entry.
 const MAX_MESSAGE: usize = (64 << 20) + 4096;
+/// The same for the holder of a grant, unless this node's own `max_payload` is more.
+const MAX_FROM_HOLDER: usize = 2 << 20;
 /// No more values are asked for while this much has yet to be applied.
 const MAX_UNAPPLIED: usize = 256 << 10;
 /// For each member, how long changes gather before they are passed on again. In a large cluster many
@@ -42,6 +46,7 @@ pub struct Replica {
     directory: Directory,
     author: Author,
     detector: Detector,
+    censor: Censor,
     peers: Peers,
     fetched: Fetched,
     /// How much of the journal the peers have been roused for, and when they next may be.
@@ -65,6 +70,7 @@ impl Replica {
             directory: Directory::new(cx.id),
             author: Author::new(state.clone(), profile),
             detector: Detector::new(cx.now, &profile.health, state.config().member_memory),
+            censor: profile.censor,
             peers: Peers::new(cx.now),
             fetched: Fetched::default(),
             pushed: 0,
@@ -131,7 +137,12 @@ impl Replica {
             cx.counters.state_drops.malformed += u64::from(outcome.is_none());
         }
         let (rest, Some(peer)) = (rest.len(), self.peers.get_mut(id)) else { return };
-        peer.is_broken = rest > MAX_MESSAGE;
+        peer.is_broken = rest
+            > if peer.holder.is_some() {
+                MAX_FROM_HOLDER.max(cx.config.max_payload.0 + 4096)
+            } else {
+                MAX_MESSAGE
+            };
         cx.counters.state_drops.malformed += u64::from(peer.is_broken);
         if !peer.is_broken {
             peer.keep_input(input, rest);
@@ -152,13 +163,26 @@ impl Replica {
                 peer.epoch = Some(wall.saturating_sub(now.as_nanos()));
                 self.author.place(now, &mut self.directory, seen_at);
                 let own = self.directory.table().get(&cx.id.0).filter(|own| own.mark < peer.cursor);
-                own.inspect(|own| peer.send(&Message::Entry(Kind::Reserved, own.item(now))));
+                let (holder, out) =
+                    (peer.holder.as_deref().map(|it| (it, self.censor)), &mut peer.output);
+                own.inspect(|own| censor::write(holder, Kind::Reserved, own.item(now), out));
                 self.values().adjust_clock(self.peers.epochs());
             }
-            Message::Entry(Kind::Reserved, item) => self.handle_reserved(cx, id, &item)?,
+            Message::Entry(Kind::Reserved, item) => match peer.holder.clone() {
+                None => self.handle_reserved(cx, id, &item)?,
+                Some(border) => self.handle_holders_reserved(cx, (id, &border), item)?,
+            },
             Message::Entry(Kind::Values, item) => {
                 let rounds = &peer.rounds[Kind::Values as usize];
                 rounds.pull.as_ref().filter(|pull| pull.is_fetching())?;
+                if let Some(border) = &peer.holder
+                    && let Some(grant) = &border.grant
+                    && let Err(denial) = censor::check_writer(border, &self.directory, &item)
+                        .and(border.may_publish(item.key).then_some(()).ok_or(Denial::Export))
+                {
+                    cx.deny(grant, denial, item.key);
+                    return Some(());
+                }
                 let is_allowed =
                     rounds.inward.admits(item.key, item.home) && self.fetched.len() < MAX_MESSAGE;
                 if is_allowed {
@@ -177,6 +201,35 @@ impl Replica {
                 outcome?;
             }
             Message::Unknown => cx.counters.link_drops.unknown_frame += 1,
+        }
+        Some(())
+    }
+
+    fn handle_holders_reserved(
+        &mut self,
+        cx: &mut Context,
+        (from, border): (LinkId, &Border),
+        item: Item<'_>,
+    ) -> Option<()> {
+        let (node, is_member) = (item.version.origin, member::is_key(item.key));
+        match censor::check_writer(border, &self.directory, &item) {
+            Ok(()) if is_member || item.is_deleted() => self.handle_reserved(cx, from, &item)?,
+            Ok(()) => {
+                let key = item.key.get(size_of::<NodeId>()..)?;
+                let payload = &(self.censor)(border, Way::FromHolder, key, item.payload);
+                self.handle_reserved(cx, from, &Item { payload, ..item })?;
+            }
+            // It passes on what it has heard of other members, and may have lost sight of them.
+            Err(_) if is_member && item.home != border.home => {
+                if !censor::is_fair_accusation(cx.now, &self.directory, &item) {
+                    return Some(());
+                } else if item.key == cx.id.0 {
+                    self.author.contest(&item);
+                } else if item.key == node.0 {
+                    self.detector.relay(cx.now, &mut self.directory, node);
+                }
+            }
+            Err(denial) => cx.deny(border.grant.as_ref()?, denial, &[]),
         }
         Some(())
     }
@@ -345,6 +398,8 @@ impl Replica {
         let Self { state, directory, work, .. } = self;
         let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.epoch.is_some()) else { return };
         let (now, journal, reserved) = (cx.now, &directory.journal, directory.table());
+        let holder = peer.holder.clone();
+        let holder = holder.as_deref().map(|border| (border, self.censor));
         if journal.has_passed(peer.cursor) {
             peer.send(&Message::Changed(Kind::Reserved));
             peer.cursor = journal.end();
@@ -354,7 +409,7 @@ impl Replica {
             && let Some(entry) = journal.next(reserved, &mut peer.cursor, self.pushed, id)
         {
             if peer.rounds[Kind::Reserved as usize].outward.admits(entry.key(), entry.home()) {
-                peer.send(&Message::Entry(Kind::Reserved, entry.item(now)));
+                censor::write(holder, Kind::Reserved, entry.item(now), &mut peer.output);
                 cx.counters.state.sent_entries += 1;
             }
         }
@@ -381,7 +436,8 @@ impl Replica {
         {
             with_table(kind, &mut |table, _| {
                 let source = (kind, table, &peer.rounds[kind as usize].outward);
-                let (read, sent) = reconcile::answer(now, source, &request, &mut peer.output);
+                let (read, sent) =
+                    reconcile::answer(now, source, holder, &request, &mut peer.output);
                 *work += read;
                 cx.counters.state.sent_entries += sent;
                 if kind == Kind::Values && sent > 0 {

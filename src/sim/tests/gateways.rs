@@ -1,3 +1,5 @@
+mod leaves;
+
 use super::*;
 use crate::gossip::{Keys, Role};
 use crate::settings::Size;
@@ -135,9 +137,9 @@ fn a_member_with_another_filter_is_refused_with_both_named() {
 #[test]
 fn the_gateway_key_opens_no_view_and_the_cluster_key_no_gateway() {
     let mut world = World::cluster(2, &Config::default());
-    let Keys { cluster, gateway } = world.hosts[0].keys.clone();
+    let Keys { cluster, gateway, grants } = world.hosts[0].keys.clone();
     let host = world.add(0, &Config::default(), &[0]);
-    world.hosts[host].keys = Keys { cluster: gateway, gateway: cluster };
+    world.hosts[host].keys = Keys { cluster: gateway, gateway: cluster, grants };
     world.hosts[host].gateways = vec![vec![address(1, LISTEN_PORT)]];
     world.start(host);
     world.run_for(secs(10));

@@ -27,20 +27,22 @@ const MIN_WINDOW: usize = 4 * BASE_SIZE;
 #[derive(Clone, Debug)]
 pub struct Bottleneck(Arc<Mutex<Model>>);
 
-/// A node's lines to its peers, by peer and whether that is a gateway. Clones are the same table.
+type Path = (NodeId, Option<usize>);
+
+/// A node's lines to its peers, by peer and cap. Clones are the same table.
 #[derive(Clone, Debug, Default)]
 pub struct Bottlenecks {
-    by_peer: Arc<Mutex<BTreeMap<(NodeId, bool), Bottleneck>>>,
+    by_peer: Arc<Mutex<BTreeMap<Path, Bottleneck>>>,
     sharers: Sharers,
 }
 
 impl Bottlenecks {
     /// `cap` is the most bytes a second that are allowed.
-    pub fn get(&self, peer: (NodeId, bool), cap: Option<usize>) -> Bottleneck {
+    pub fn get(&self, peer: NodeId, cap: Option<usize>) -> Bottleneck {
         let mut all = self.by_peer.lock().unwrap_or_else(PoisonError::into_inner);
         all.retain(|_, bottleneck| Arc::strong_count(&bottleneck.0) > 1);
         let new = || Bottleneck(Arc::new(Mutex::new(Model::new(cap, self.sharers.clone()))));
-        all.entry(peer).or_insert_with(new).clone()
+        all.entry((peer, cap)).or_insert_with(new).clone()
     }
 }
 

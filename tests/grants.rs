@@ -1,0 +1,150 @@
+//! A backbone and its leaves as real processes, with grants, as their clients see them.
+
+pub mod support;
+
+use std::fs;
+
+use support::{KeyFile, Node, Signal, wait_until};
+use tempfile::TempDir;
+
+const GRANTS: &str = r#"
+version = 1
+
+[[grant]]
+cluster = "shop"
+key_file = "shop.key"
+import = ["prices.eu.>", "ask.shop"]
+export = ["orders.>", "ask.backbone", "_INBOX.>"]
+"#;
+
+struct Site {
+    folder: TempDir,
+    relays: Vec<Node>,
+}
+
+impl Site {
+    fn start() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        fs::copy(KeyFile::generate().path(), folder.path().join("shop.key")).unwrap();
+        fs::write(folder.path().join("grants.toml"), GRANTS).unwrap();
+        let grants = format!("--gateway-grants-file={}/grants.toml", folder.path().display());
+        Self { relays: support::cluster(3, &["--cluster=backbone", &grants]), folder }
+    }
+
+    fn leaf(&self, flags: &[&str]) -> Node {
+        let key = format!("--gateway-key-file={}/shop.key", self.folder.path().display());
+        let backbone = format!("--backbone={}", self.relays[0].address("listen"));
+        Node::start(&[&[&*key, &backbone], flags].concat())
+    }
+
+    fn refusals(&self) -> f64 {
+        let at = |relay: &Node| relay.get("/metrics").1;
+        let of_shop = |text: String| {
+            let line = r#"bruit_grant_refusals_total{peer_cluster="shop"} "#;
+            text.lines().find_map(|it| it.strip_prefix(line)?.parse::<f64>().ok())
+        };
+        self.relays.iter().map(at).filter_map(of_shop).sum()
+    }
+}
+
+#[test]
+fn a_leaf_reads_and_publishes_within_its_grant_until_that_is_narrowed() {
+    let site = Site::start();
+    let leaf = site.leaf(&[]);
+    leaf.wait_ready();
+    let (mut inside, mut outside) = (site.relays[2].client(), leaf.client());
+    inside.subscribe("*.new");
+    outside.subscribe("prices.>");
+    ["wages.new", "orders.new"].into_iter().for_each(|it| outside.publish(it, "x"));
+    assert_eq!(inside.receive().subject, "orders.new");
+    ["prices.us.tea", "prices.eu.tea"].into_iter().for_each(|it| inside.publish(it, "x"));
+    assert_eq!(outside.receive().subject, "prices.eu.tea");
+    assert!(site.refusals() >= 1.0);
+    let logged = |relay: &Node| relay.log().contains("wages.new");
+    wait_until("the refusal in a log", || site.relays.iter().any(logged));
+
+    let narrower = GRANTS.replace("prices.eu.>", "prices.eu.rum");
+    fs::write(site.folder.path().join("grants.toml"), narrower).unwrap();
+    for relay in &site.relays {
+        relay.signal(Signal::SIGHUP);
+        relay.wait_log("reloaded");
+    }
+    ["prices.eu.tea", "prices.eu.rum"].into_iter().for_each(|it| inside.publish(it, "x"));
+    assert_eq!(outside.receive().subject, "prices.eu.rum");
+}
+
+#[test]
+fn answers_and_jobs_cross_in_both_directions_and_no_leaf_reads_another_s_answers() {
+    let site = Site::start();
+    let leaves = [site.leaf(&["--cluster=shop"]), site.leaf(&[])];
+    leaves.iter().for_each(Node::wait_ready);
+    let mut spy = leaves[1].client();
+    spy.subscribe(">");
+    for (asking, answering, subject) in
+        [(&leaves[0], &site.relays[1], "ask.backbone"), (&site.relays[1], &leaves[0], "ask.shop")]
+    {
+        let (mut asker, mut worker) = (asking.client(), answering.client());
+        worker.send(format!("SUB {subject} workers 9\r\n"));
+        worker.flush();
+        asker.subscribe("_INBOX.a.*");
+        for round in 0..20 {
+            asker.send(format!("PUB {subject} _INBOX.a.{round} 1\r\n?\r\n"));
+            let reply = worker.receive().reply;
+            worker.publish(&reply, "!");
+            let answer = asker.receive();
+            assert_eq!(
+                (answer.subject, answer.payload),
+                (format!("_INBOX.a.{round}"), b"!".into())
+            );
+        }
+    }
+    assert!(spy.drain().iter().all(|it| !it.subject.starts_with("_INBOX")));
+}
+
+#[test]
+fn retained_values_cross_within_the_grant() {
+    let site = Site::start();
+    let retain = |node: &Node, subject: &str| {
+        let (mut client, headers) = (node.client(), "NATS/1.0\r\nBruit-Retain: true\r\n\r\n");
+        client.send(format!(
+            "HPUB {subject} {} {}\r\n{headers}x\r\n",
+            headers.len(),
+            headers.len() + 1
+        ));
+        client.flush();
+    };
+    let held = |node: &Node| {
+        let mut client = node.client();
+        client.subscribe("*.*.*");
+        let mut subjects = Vec::from_iter(client.drain().into_iter().map(|it| it.subject));
+        subjects.sort();
+        subjects
+    };
+    ["prices.us.tea", "prices.eu.tea"].into_iter().for_each(|it| retain(&site.relays[1], it));
+    let leaf = site.leaf(&[]);
+    ["prices.eu.rum", "orders.eu.new"].into_iter().for_each(|it| retain(&leaf, it));
+    wait_until("the leaf's values", || {
+        held(&leaf) == ["orders.eu.new", "prices.eu.rum", "prices.eu.tea"]
+    });
+    wait_until("the backbone's values", || {
+        held(&site.relays[2]) == ["orders.eu.new", "prices.eu.tea", "prices.us.tea"]
+    });
+}
+
+#[test]
+fn a_leaf_outlives_its_first_relay_and_says_when_it_has_lost_them_all() {
+    let mut site = Site::start();
+    let leaf = site.leaf(&[]);
+    wait_until("two relays", || leaf.links().len() == 2 * leaf.lanes().len());
+    let mut outside = leaf.client();
+    outside.subscribe("prices.>");
+    site.relays.drain(..2).for_each(drop);
+    site.relays[0].client().publish("prices.eu.tea", "x");
+    assert_eq!(outside.receive().subject, "prices.eu.tea");
+
+    site.relays[0].signal(Signal::SIGTERM);
+    wait_until("the loss to show", || leaf.get("/readyz").1.starts_with("no gateway"));
+    assert!(leaf.get("/readyz").0 == 503 && leaf.metric("bruit_lane_cut_off") >= 1.0);
+    leaf.client().publish("prices.local", "x");
+    assert_eq!(outside.receive().subject, "prices.local");
+}
