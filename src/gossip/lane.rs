@@ -127,10 +127,11 @@ impl Lane {
     /// Replaces the keys. Links that rest on a removed key end.
     pub fn set_keys(&mut self, now: Tick, keys: Keys) {
         self.advance(now);
-        self.links.set_keys(&keys);
+        self.links.admission.set_keys(&keys);
         self.with_membership(|membership, net| {
-            let is_removed =
-                |links: &Links, id| links.get(id).is_some_and(|link| !links.holds_key_of(link));
+            let is_removed = |links: &Links, id| {
+                links.get(id).is_some_and(|link| !links.admission.holds_key_of(link))
+            };
             membership.part_where(net, |links, id| {
                 is_removed(links, id).then_some(DownReason::KeyRemoved)
             });
@@ -160,9 +161,11 @@ impl Lane {
     /// Replaces the bans. Links to banned peers end.
     pub fn set_bans(&mut self, now: Tick, bans: &[Ban]) {
         self.advance(now);
-        self.links.set_bans(bans);
+        self.links.admission.set_bans(bans);
         let is_banned = |links: &Links, id| {
-            links.get(id).is_some_and(|link| !links.allows(Some(link.peer.id), link.seen_at))
+            links
+                .get(id)
+                .is_some_and(|link| !links.admission.allows(Some(link.peer.id), link.seen_at))
         };
         self.with_membership(|membership, net| {
             membership

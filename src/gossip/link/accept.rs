@@ -101,7 +101,7 @@ impl Links {
         // A lone leaf may have tried ids until its cluster's hash was another's.
         let is_like = |other: &String| other != cluster && home_of(other) == home_of(cluster);
         let clash = || {
-            let granted = self.credentials.iter().flat_map(|each| &each.grant);
+            let granted = self.admission.grants();
             let known = cx.atlas();
             let listed = known.members.values().map(|member| &member.cluster);
             let mut all = granted.map(|it| &it.cluster).chain(listed).chain([&self.hello.cluster]);
@@ -139,9 +139,7 @@ impl Links {
             drops.malformed += 1;
             return false;
         };
-        let Some(credential) =
-            self.credentials.iter().find(|each| initiation.is_from_holder_of(each)).cloned()
-        else {
+        let Some(credential) = self.admission.for_answering(&initiation).cloned() else {
             drops.unknown_key += 1;
             return false;
         };
@@ -151,7 +149,7 @@ impl Links {
                 self.routes.get(key).is_some_and(|connection| connection.link.is_none())
             }
         };
-        if !self.allows(None, address) || !is_connection_free {
+        if !self.admission.allows(None, address) || !is_connection_free {
             drops.forbidden += 1;
             return false;
         }
@@ -194,7 +192,7 @@ impl Links {
         self.acceptor.load.1 += 1;
         let Some(dialler) = initiation
             .read(&credential, &self.profile.identity)
-            .filter(|dialler| self.allows(Some(dialler.id), address))
+            .filter(|dialler| self.admission.allows(Some(dialler.id), address))
         else {
             self.acceptor.remember(sighting);
             cx.counters.link_drops.forbidden += 1;

@@ -80,9 +80,9 @@ impl Links {
         role: Role,
         expected: Option<NodeId>,
     ) -> Option<LinkId> {
-        let credential = self.dialling_credential(role)?.clone();
+        let credential = self.admission.for_dialling(role)?.clone();
         let (id, token) = self.vacancy(cx)?;
-        if !self.allows(expected, address) {
+        if !self.admission.allows(expected, address) {
             self.occupy(id, token, State::Failed);
             self.events.push_back(LinkEvent::Failed(id, Failure::Forbidden));
             return Some(id);
@@ -192,7 +192,7 @@ impl Links {
             } else if expected.is_some_and(|expected| expected != session.peer) {
                 cx.counters.link_drops.wrong_identity += 1;
                 Some(Failure::WrongIdentity)
-            } else if !self.allows(Some(session.peer), address) {
+            } else if !self.admission.allows(Some(session.peer), address) {
                 cx.counters.link_drops.forbidden += 1;
                 Some(Failure::Forbidden)
             } else {

@@ -82,7 +82,7 @@ impl Links {
 
     #[cold]
     fn challenge_route(&mut self, cx: &mut Context, id: LinkId, from: Route) {
-        if self.routes.address(from).is_some_and(|address| self.allows(None, address))
+        if self.routes.address(from).is_some_and(|address| self.admission.allows(None, address))
             && let State::Open(link) = &mut self.slots[id.index()].state
         {
             link.path.challenge(cx, from, link.channel.to_peer, &mut self.routes);
@@ -144,7 +144,7 @@ impl Links {
         cx: &mut Context,
         from: SocketAddr,
     ) -> Option<StreamKey> {
-        if !self.allows(None, from) {
+        if !self.admission.allows(None, from) {
             cx.counters.link_drops.forbidden += 1;
             return None;
         }

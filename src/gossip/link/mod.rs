@@ -4,6 +4,7 @@
 //! it: judging a peer's health is not this layer's job.
 
 mod accept;
+mod admission;
 pub(crate) mod aead;
 mod channel;
 mod check;
@@ -35,6 +36,7 @@ use std::time::Duration;
 use rand::RngExt;
 
 use self::accept::Acceptor;
+use self::admission::Admission;
 use self::channel::Channel;
 pub(crate) use self::channel::{Inlet, Sender, Source};
 pub use self::check::{PathCheck, PathReport};
@@ -54,7 +56,7 @@ pub use self::route::Sockets;
 use self::size::PacketSize;
 use super::context::Context;
 use super::filter::Filter;
-use super::{Ban, Bearer, Cipher, ClusterKey, Keys, NodeId, Profile, Role, StreamCommand};
+use super::{Bearer, Cipher, Keys, NodeId, Profile, Role, StreamCommand};
 use crate::io::Outbox;
 use crate::time::Tick;
 
@@ -111,9 +113,7 @@ pub(crate) struct Links {
     profile: Profile,
     sockets: Sockets,
     hello: Hello,
-    credentials: Vec<Credential>,
-    is_keyless: bool,
-    bans: Vec<Ban>,
+    pub admission: Admission,
     slots: Vec<Slot>,
     free: Vec<LinkId>,
     /// The links that may have something to send.
@@ -158,9 +158,7 @@ impl Links {
             profile,
             sockets,
             hello,
-            credentials: Vec::new(),
-            is_keyless: true,
-            bans: Vec::new(),
+            admission: Admission::default(),
             slots: Vec::new(),
             free: Vec::new(),
             awake: VecDeque::new(),
@@ -169,37 +167,12 @@ impl Links {
             acceptor: Acceptor::new(cx.rng.random()),
             events: VecDeque::new(),
         };
-        links.set_keys(keys);
+        links.admission.set_keys(keys);
         links
-    }
-
-    pub fn set_keys(&mut self, keys: &Keys) {
-        self.is_keyless = keys.cluster.is_empty();
-        let no_secret = self.is_keyless.then(|| ClusterKey::from_secret([0; 32]));
-        let members = keys.cluster.keys().iter().chain(&no_secret).map(|key| (key, Role::Member));
-        let gateways = keys.gateway.keys().iter().map(|key| (key, Role::Gateway));
-        self.credentials =
-            members.chain(gateways).map(|(key, role)| Credential::new(key, role)).collect();
-        for grant in &keys.grants {
-            self.credentials
-                .extend(grant.keys.keys().iter().map(|it| Credential::of_grant(it, grant)));
-        }
-    }
-
-    fn dialling_credential(&self, role: Role) -> Option<&Credential> {
-        self.credentials.iter().find(|each| each.role == role && each.grant.is_none())
-    }
-
-    pub fn has_grants(&self) -> bool {
-        self.credentials.last().is_some_and(|last| last.grant.is_some())
     }
 
     pub fn lane(&self) -> u8 {
         self.lane
-    }
-
-    pub fn set_bans(&mut self, bans: &[Ban]) {
-        self.bans = bans.to_vec();
     }
 
     /// The address that this node advertises.
@@ -210,26 +183,6 @@ impl Links {
     /// What this cluster imports.
     pub fn filter(&self) -> &Filter {
         &self.hello.filter
-    }
-
-    /// Whether a link to this address, and to this node if it is known, is permitted.
-    pub fn allows(&self, peer: Option<NodeId>, address: SocketAddr) -> bool {
-        let is_banned = |ban: &Ban| match *ban {
-            Ban::Node(id) => Some(id) == peer,
-            Ban::Address(ip) => ip == address.ip(),
-        };
-        (address.ip().is_loopback() || !self.is_keyless) && !self.bans.iter().any(is_banned)
-    }
-
-    /// Whether the key that `link` rests on is still held, on the same terms.
-    pub fn holds_key_of(&self, link: &Link) -> bool {
-        let terms = (link.key, link.peer.role, link.grant());
-        self.credentials.iter().any(|each| (each.key, each.role, each.grant.as_ref()) == terms)
-    }
-
-    /// Whether `link` rests on the key that this node dials with.
-    pub fn prefers_key_of(&self, link: &Link) -> bool {
-        self.dialling_credential(link.peer.role).is_some_and(|first| first.key == link.key)
     }
 
     /// The link, if it is up.

@@ -180,7 +180,7 @@ impl Membership {
         }
         self.search(net);
         self.tell_leaves(net);
-        if net.links.has_grants() {
+        if net.links.admission.grants().next().is_some() {
             // It must be there, and current, when a holder first claims a name.
             drop(net.cx.atlas());
         }
@@ -333,7 +333,7 @@ impl Membership {
     fn is_stranger(&self, net: &Net<'_>, contact: &Contact) -> bool {
         contact.id != net.cx.id
             && !contact.address.ip().is_unspecified()
-            && net.links.allows(Some(contact.id), contact.address)
+            && net.links.admission.allows(Some(contact.id), contact.address)
             && self.member(contact.id).is_none()
     }
 
@@ -381,6 +381,18 @@ impl Membership {
         let room = self.room(net.cx, Some(id));
         let request = match purpose {
             _ if self.is_leaving => return self.part(net, link, DownReason::Left, None),
+            // The key may have been removed, or its grant changed, during the handshake.
+            _ if net.links.get(link).is_some_and(|it| !net.links.admission.holds_key_of(it)) => {
+                self.errands.push(Errand {
+                    link,
+                    purpose,
+                    address,
+                    peer: Some(id),
+                    has_asked: false,
+                    deadline: net.cx.now,
+                });
+                return self.part(net, link, DownReason::KeyRemoved, None);
+            }
             Purpose::Guest => None,
             Purpose::Rekey | Purpose::Gateway(_) => Some(Message::Neighbor(Priority::Low)),
             Purpose::Relay => Some(Message::Neighbor(Priority::Leaf)),

@@ -232,7 +232,7 @@ impl Membership {
             if let Some(link) = net
                 .links
                 .get(id)
-                .filter(|link| link.is_dialler() && !net.links.prefers_key_of(link))
+                .filter(|link| link.is_dialler() && !net.links.admission.prefers_key_of(link))
             {
                 self.dial(net, Purpose::Rekey, link.peer.address, Some(link.peer.id));
             }

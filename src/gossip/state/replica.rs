@@ -161,7 +161,9 @@ impl Replica {
             Message::Hello { wall, seen_at } => {
                 peer.epoch.is_none().then_some(())?;
                 peer.epoch = Some(wall.saturating_sub(now.as_nanos()));
-                self.author.place(now, &mut self.directory, seen_at);
+                if peer.holder.is_none() {
+                    self.author.place(now, &mut self.directory, seen_at);
+                }
                 let own = self.directory.table().get(&cx.id.0).filter(|own| own.mark < peer.cursor);
                 let (holder, out) =
                     (peer.holder.as_deref().map(|it| (it, self.censor)), &mut peer.output);

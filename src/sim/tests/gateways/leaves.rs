@@ -16,7 +16,7 @@ fn backbone(relays: usize, grants: Vec<Grant>) -> World {
     world.state = Some(Default::default());
     let grants = Vec::from_iter(grants.into_iter().map(Arc::new));
     for _ in 0..relays {
-        let relay = world.add(0, &Config::default(), &[0, 1]);
+        let relay = world.add(0, &Config::default(), &[0, 1][..relays.min(2)]);
         world.hosts[relay].keys.grants = grants.clone();
         world.start(relay);
     }
@@ -177,6 +177,19 @@ fn a_key_admits_only_its_cluster_and_a_changed_grant_holds_at_once() {
     assert_eq!(regrant(&mut world, vec![grant(1, "kept", ">")]), [2, 1]);
     assert_eq!(regrant(&mut world, Vec::new()), [2, 1]);
     assert!(world.status(shop).cut_off);
+}
+
+#[test]
+fn a_handshake_that_is_under_way_as_its_grant_is_revoked_gives_no_link() {
+    let mut world = backbone(1, vec![grant(1, ">", ">")]);
+    let shop = leaf(&mut world, 1, Some(key(1)));
+    while world.status(0).open_links == 0 {
+        world.run_for(Duration::from_micros(100));
+    }
+    let keys = Keys { grants: Vec::new(), ..world.hosts[0].keys.clone() };
+    world.with_lane(0, |lane, now| lane.set_keys(now, keys));
+    world.run_for(secs(2));
+    assert!(world.status(shop).cut_off && world.counters(0).link.handshakes == 1);
 }
 
 #[test]
