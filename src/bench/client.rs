@@ -277,7 +277,7 @@ fn load(
     Ok(Run { subscribers, offered, accepted, elapsed, cpu: servers.cpu_time()? - cpu_before })
 }
 
-fn dial(address: SocketAddr) -> Result<TcpStream> {
+pub(super) fn dial(address: SocketAddr) -> Result<TcpStream> {
     let stream = TcpStream::connect_timeout(&address, PATIENCE);
     let stream = stream.with_context(|| format!("cannot connect to {address}"))?;
     stream.set_nodelay(true)?;

@@ -7,6 +7,7 @@ mod client;
 mod cluster;
 mod dht;
 mod dlt;
+mod jobs;
 pub mod load;
 mod members;
 pub mod options;
@@ -37,6 +38,8 @@ enum Bench {
     RelayFloor(relay::Reflector),
     /// Publishers and subscribers on the NATS port of a relay, or of any NATS server
     Client(client::Args),
+    /// Jobs or requests through two relays to a queue group, beside two NATS servers
+    Jobs(jobs::Args),
     /// A cluster of real processes, from a publisher on one to a subscriber on each
     Cluster(cluster::Args),
     /// How soon every node knows that one has joined, been killed or left
@@ -65,6 +68,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Some(Bench::Dht(args)) => dht::run(&args),
         Some(Bench::DhtFloor(floor)) => floor.run(),
         Some(Bench::Dlt(args)) => dlt::run(&args),
+        Some(Bench::Jobs(args)) => jobs::run(&args),
         Some(Bench::Tether(tether)) => tether.exec(),
         Some(Bench::Relay(args)) => relay::run(&args),
         Some(Bench::RelayFloor(floor)) => floor.run(),
