@@ -19,7 +19,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 
 use super::world::World;
-use super::{Conditions, Scenario, fuzz, run_case};
+use super::{Conditions, Scenario, fuzz, run_case, run_job_case};
 use crate::gossip::{Config, Event, LaneCounters, LaneStatus, Mode};
 
 const SUBJECT: &str = "a";
@@ -191,6 +191,17 @@ fn random_faults_break_no_promise() {
 #[test]
 fn further_random_faults_break_no_promise() {
     run_cases(150..300);
+}
+
+#[test]
+fn random_cases_do_each_job_once_and_give_no_false_503() {
+    for seed in 0..100 {
+        assert_eq!(
+            run_job_case(seed),
+            Ok(()),
+            "replay with: bruit sim --chaos 1 --rng-seed {seed}"
+        );
+    }
 }
 
 proptest! {
