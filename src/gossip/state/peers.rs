@@ -21,6 +21,8 @@ const ROUND_INTERVAL: Duration = Duration::from_secs(30);
 const GATEWAY_ROUNDS: usize = 4;
 /// A peer that takes longer to answer no longer keeps the others waiting.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// After this long without an answer, it no longer keeps a starting node from being ready.
+const STARTING_PATIENCE: Duration = Duration::from_secs(10);
 /// The most pulls of one table that are under way, beside that from a member.
 const MAX_GATEWAY_PULLS: usize = 16;
 /// The least time between two pulls from one peer.
@@ -128,8 +130,11 @@ impl Peers {
         let (has_gap, has_news) = values.tend(now, !is_pulling);
         let source = self.source;
         for peer in self.iter_mut() {
+            let rounds = &mut peer.rounds[Kind::Values as usize];
+            rounds.has_pulled |=
+                rounds.pull.as_ref().is_some_and(|it| now - it.answered_at > STARTING_PATIENCE);
             if has_gap {
-                peer.rounds[Kind::Values as usize].want(now);
+                rounds.want(now);
             }
             if has_news && peer.link != source {
                 peer.send(&Message::Changed(Kind::Values));
