@@ -1,5 +1,6 @@
 //! One key's value, as a table holds it and as it travels.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::gossip::NodeId;
@@ -110,24 +111,58 @@ impl<'a> Item<'a> {
     }
 }
 
+/// What many entries have in common, and so share.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Source {
+    origin: NodeId,
+    life: u16,
+    home: u32,
+    ttl_ms: u32,
+}
+
+impl Source {
+    #[inline]
+    fn of(item: &Item<'_>) -> Self {
+        let Item { version: Version { origin, life, .. }, home, ttl_ms, .. } = *item;
+        Self { origin, life, home, ttl_ms }
+    }
+}
+
+/// The sources that a table has lately seen.
+pub struct Sources(Box<[Option<Arc<Source>>; 256]>);
+
+impl Default for Sources {
+    fn default() -> Self {
+        Self(Box::new([const { None }; _]))
+    }
+}
+
+impl Sources {
+    fn share(&mut self, source: Source) -> Arc<Source> {
+        let index = mix(u64::from(source.origin.prefix()) << 32 | u64::from(source.ttl_ms)) as u8;
+        let recent = &mut self.0[usize::from(index)];
+        recent.take_if(|recent| **recent != source);
+        recent.get_or_insert_with(|| Arc::new(source)).clone()
+    }
+}
+
 /// An item in a table. A node may hold millions, so it is laid out tightly.
 pub struct Entry {
     /// The key, the headers and the payload.
     bytes: Box<[u8]>,
     clock: u64,
-    origin: NodeId,
+    source: Arc<Source>,
     /// In milliseconds of this node's clock, which may have started later.
     written_at: i64,
     /// Of the key. It is the same at every node.
     hash: u64,
     /// Means what the table's owner wants.
     pub mark: u64,
-    home: u32,
-    ttl_ms: u32,
     headers_len: u32,
     key_len: u16,
-    life: u16,
 }
+
+const _: () = assert!(size_of::<Entry>() <= 64);
 
 #[inline]
 fn millis(now: Tick) -> i64 {
@@ -135,28 +170,23 @@ fn millis(now: Tick) -> i64 {
 }
 
 impl Entry {
-    pub fn new(now: Tick, item: &Item<'_>, mark: u64) -> Self {
+    pub fn new(now: Tick, item: &Item<'_>, mark: u64, sources: &mut Sources) -> Self {
         let hash = blake3::hash(item.key);
-        let mut entry = Self {
+        Self {
             bytes: [item.key, item.headers, item.payload].concat().into(),
-            clock: 0,
-            origin: NodeId::default(),
-            written_at: 0,
+            clock: item.version.clock,
+            source: sources.share(Source::of(item)),
+            written_at: millis(now) - item.age.as_millis() as i64,
             hash: u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("it has 32 bytes")),
             mark,
-            home: 0,
-            ttl_ms: 0,
-            headers_len: 0,
+            headers_len: item.headers.len() as u32,
             key_len: item.key.len() as u16,
-            life: 0,
-        };
-        entry.describe(now, item);
-        entry
+        }
     }
 
     /// Takes a later write to the same key, in the same memory if it is as long.
     #[inline]
-    pub fn replace(&mut self, now: Tick, item: &Item<'_>, mark: u64) {
+    pub fn replace(&mut self, now: Tick, item: &Item<'_>, mark: u64, sources: &mut Sources) {
         let value = &mut self.bytes[usize::from(self.key_len)..];
         if value.len() == item.headers.len() + item.payload.len() {
             let (headers, payload) = value.split_at_mut(item.headers.len());
@@ -167,14 +197,10 @@ impl Entry {
         } else {
             self.bytes = [item.key, item.headers, item.payload].concat().into();
         }
-        self.mark = mark;
-        self.describe(now, item);
-    }
-
-    #[inline]
-    fn describe(&mut self, now: Tick, item: &Item<'_>) {
-        Version { clock: self.clock, origin: self.origin, life: self.life } = item.version;
-        (self.home, self.ttl_ms) = (item.home, item.ttl_ms);
+        if *self.source != Source::of(item) {
+            self.source = sources.share(Source::of(item));
+        }
+        (self.clock, self.mark) = (item.version.clock, mark);
         self.headers_len = item.headers.len() as u32;
         self.written_at = millis(now) - item.age.as_millis() as i64;
     }
@@ -201,11 +227,11 @@ impl Entry {
 
     #[inline]
     pub fn version(&self) -> Version {
-        Version { clock: self.clock, origin: self.origin, life: self.life }
+        Version { clock: self.clock, origin: self.source.origin, life: self.source.life }
     }
 
     pub fn home(&self) -> u32 {
-        self.home
+        self.source.home
     }
 
     #[inline]
@@ -222,8 +248,8 @@ impl Entry {
     /// Stands for the key and the version, at every node alike.
     #[inline]
     pub fn fingerprint(&self) -> u64 {
-        let origin = u128::from_le_bytes(self.origin.0) as u64;
-        mix(mix(self.hash ^ self.clock) ^ origin ^ u64::from(self.life))
+        let origin = u128::from_le_bytes(self.source.origin.0) as u64;
+        mix(mix(self.hash ^ self.clock) ^ origin ^ u64::from(self.source.life))
     }
 
     /// The entry as it is at `now`.
@@ -231,7 +257,7 @@ impl Entry {
         let (key, rest) = self.bytes.split_at(self.key_len.into());
         let (headers, payload) = rest.split_at(self.headers_len as usize);
         let age = Duration::from_millis((millis(now) - self.written_at).max(0) as u64);
-        let (version, home, ttl_ms) = (self.version(), self.home, self.ttl_ms);
+        let (version, home, ttl_ms) = (self.version(), self.source.home, self.source.ttl_ms);
         Item { key, headers, payload, version, home, age, ttl_ms }.current()
     }
 }

@@ -3,12 +3,14 @@
 //! Keys are ordered by a hash. A range of that order divides into sixteen, and its digest is the sum
 //! of its entries' fingerprints. The sums of 256 ranges are kept up to date; finer ones are computed.
 
-use std::collections::BTreeSet;
+mod order;
+
 use std::time::Duration;
 
 use hashbrown::HashTable;
 
-use super::entry::{Entry, Item};
+use self::order::Order;
+use super::entry::{Entry, Item, Sources};
 use crate::arena::Arena;
 use crate::gossip::filter::Filter;
 use crate::time::Tick;
@@ -100,7 +102,8 @@ pub struct Table {
     by_key: HashTable<(u32, u32)>,
     hasher: ahash::RandomState,
     /// Positions, each with its slot in the low half.
-    by_position: BTreeSet<u64>,
+    by_position: Order,
+    sources: Sources,
     digests: Box<[Digest; FANOUT * FANOUT]>,
     bytes: usize,
     /// The number of tombstones, and their bytes.
@@ -116,7 +119,8 @@ impl Default for Table {
             entries: Arena::default(),
             by_key: HashTable::new(),
             hasher: ahash::RandomState::new(),
-            by_position: BTreeSet::new(),
+            by_position: Order::default(),
+            sources: Sources::default(),
             digests: Box::new([Digest::default(); _]),
             bytes: 0,
             tombstones: (0, 0),
@@ -183,12 +187,12 @@ impl Table {
     pub fn put(&mut self, now: Tick, place: Place, item: &Item<'_>, mark: u64) -> u32 {
         self.has_mortals |= item.ttl_ms != 0;
         let Some(slot) = place.slot else { return self.insert(now, place, item, mark) };
-        self.change(slot, |entry| entry.replace(now, item, mark));
+        self.change(slot, |entry, sources| entry.replace(now, item, mark, sources));
         slot
     }
 
     fn insert(&mut self, now: Tick, place: Place, item: &Item<'_>, mark: u64) -> u32 {
-        let entry = Entry::new(now, item, mark);
+        let entry = Entry::new(now, item, mark, &mut self.sources);
         let slot = self.entries.vacant_id();
         self.by_key.insert_unique(widen(place.hash), (slot, place.hash), |(_, hash)| widen(*hash));
         self.by_position.insert(order(entry.position(), slot));
@@ -198,9 +202,9 @@ impl Table {
     }
 
     #[inline]
-    fn change(&mut self, slot: u32, change: impl FnOnce(&mut Entry)) {
+    fn change(&mut self, slot: u32, change: impl FnOnce(&mut Entry, &mut Sources)) {
         self.book(slot, false);
-        change(&mut self.entries[slot]);
+        change(&mut self.entries[slot], &mut self.sources);
         self.book(slot, true);
     }
 
@@ -225,7 +229,7 @@ impl Table {
     fn remove(&mut self, slot: u32) {
         self.book(slot, false);
         let entry = self.entries.remove(slot);
-        self.by_position.remove(&order(entry.position(), slot));
+        self.by_position.remove(order(entry.position(), slot));
         let hash = widen(self.hasher.hash_one(entry.key()) as u32);
         if let Ok(found) = self.by_key.find_entry(hash, |(its, _)| *its == slot) {
             found.remove();
@@ -249,7 +253,7 @@ impl Table {
             let item = entry.item(now);
             if item.is_deleted() && !entry.is_deleted() {
                 note(slot, entry);
-                self.change(slot, Entry::bury);
+                self.change(slot, |entry, _| entry.bury());
             } else if item.is_deleted() && tombstone_time.is_some_and(|it| item.deleted_for() > it)
             {
                 note(slot, entry);
@@ -261,8 +265,8 @@ impl Table {
 
     /// The entries from one position through another, in that order.
     pub fn scan(&self, first: u32, last: u32) -> impl Iterator<Item = &Entry> {
-        let orders = self.by_position.range(order(first.min(last), 0)..=order(last, u32::MAX));
-        orders.map(|order| &self.entries[*order as u32])
+        let orders = self.by_position.range(order(first, 0), order(last, u32::MAX));
+        orders.map(|order| &self.entries[order as u32])
     }
 
     fn kept(&self, range: Range) -> &[Digest] {
