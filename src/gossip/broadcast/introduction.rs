@@ -10,7 +10,7 @@ use super::reader::Reader;
 use super::repair::Repair;
 use super::retention::Birth;
 use super::scope::{Scope, Shared, Tag};
-use super::signal::Introduction;
+use super::signal::{Introduction, Signal};
 use super::stream::{Life, Stream};
 use super::streams::Streams;
 use crate::gossip::context::Context;
@@ -83,10 +83,13 @@ pub fn handle(
     let Some(aliases) = scope.shared.peers.get_mut(from).map(|peer| &mut peer.aliases) else {
         return;
     };
-    if let Some(old) = stream.tree.edge_mut(from).alias.replace(introduction.alias) {
-        aliases.remove(old, stream.tag.slot);
-    }
+    let old = stream.tree.edge_mut(from).alias.replace(introduction.alias);
+    old.into_iter().for_each(|old| aliases.remove(old, stream.tag.slot));
     aliases.insert(introduction.alias, stream.tag.slot);
+    if old.is_some_and(|old| old != introduction.alias) {
+        // If the new alias is wrong, no frame will be recognised, and nothing else would show it.
+        scope.signal(from, Signal::Ask);
+    }
 
     if introduction.is_start_sure && !stream.tag.is_own && stream.tree.has_say(scope, from) {
         stream.repair.anchor(scope.cx.now, &stream.log, introduction.start);

@@ -72,8 +72,13 @@ impl Evidence {
         self.lacks.iter().find(|(each, _)| *each == peer).map_or(0, |(_, end)| *end)
     }
 
-    /// Frame `seq` has come, so whoever said that it was gone was wrong from there on.
-    fn refute(&mut self, seq: u64) {
+    /// Frame `seq` has come, so whoever said that it was gone was wrong from there on. If it is newer
+    /// than was said, the frames before it may be too, and may then be owed.
+    fn refute(&mut self, now: Tick, seq: u64, birth: Birth) {
+        let age = birth.age(now).saturating_add(CLAIM_MARGIN);
+        if self.dated.is_some_and(|(end, said)| seq < end && said.age(now) > age) {
+            *self = Self::default();
+        }
         (self.dropped, self.expired) = (self.dropped.min(seq), self.expired.min(seq));
         self.lacks.iter_mut().for_each(|(_, end)| *end = seq.min(*end));
         if self.skipped.contains(&seq) {
@@ -176,7 +181,7 @@ impl Search {
     pub fn handle_frame(&mut self, now: Tick, seqs: &Range<u64>, birth: Birth, is_late: bool) {
         if !is_late {
             self.claim.take_if(|claim| claim.end.seq <= seqs.end || claim.is_refuted_by(birth));
-            self.evidence.refute(seqs.start);
+            self.evidence.refute(now, seqs.start, birth);
         }
         self.has_progress |= is_late || self.claim.is_some();
         if self.request.is_some_and(|request| seqs.contains(&request.last)) {
