@@ -8,7 +8,7 @@ use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
 use super::state::{Atlas, Known};
-use super::{Config, Denial, Event, Grant, LaneCounters, NodeId, Profile, State};
+use super::{Config, Denial, Event, Grant, Keys, LaneCounters, NodeId, Profile, State};
 use crate::time::Tick;
 
 const MAX_EVENTS: usize = 4096;
@@ -43,6 +43,13 @@ impl Context {
     /// The members of all clusters. It takes a lock.
     pub fn atlas(&self) -> MutexGuard<'_, Known> {
         self.atlas.0.look(self.atlas.1.as_ref())
+    }
+
+    /// Starts each grant's count at zero, since a monitor sees no increase in a new series.
+    pub fn count_for(&mut self, keys: &Keys) {
+        for grant in &keys.grants {
+            self.counters.refusals.entry(grant.cluster.clone()).or_default();
+        }
     }
 
     /// Counts and reports what the holder of a grant is refused.

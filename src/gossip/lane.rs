@@ -63,6 +63,9 @@ impl Lane {
         now: Tick,
     ) -> Self {
         let mut cx = Context::new(&profile, seed, now);
+        if index == 0 {
+            cx.count_for(&keys);
+        }
         let links = Links::new(&mut cx, index, profile.clone(), &keys, sockets);
         let state = profile.state.clone().filter(|_| index == 0);
         Self {
@@ -128,6 +131,9 @@ impl Lane {
     pub fn set_keys(&mut self, now: Tick, keys: Keys) {
         self.advance(now);
         self.links.admission.set_keys(&keys);
+        if self.index == 0 {
+            self.cx.count_for(&keys);
+        }
         self.with_membership(|membership, net| {
             let is_removed = |links: &Links, id| {
                 links.get(id).is_some_and(|link| !links.admission.holds_key_of(link))

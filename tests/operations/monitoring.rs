@@ -14,12 +14,16 @@ const MANUAL: [&str; 2] =
 /// A name that needs escaping in every format.
 const ODD_CLUSTER: &str = r#"a"b\c}{"#;
 
-/// A node with everything that has metrics: keys, a neighbour, a gateway, the DHT and the ledger.
+/// A node with everything that has metrics: keys, a neighbour, a gateway, a grant,
+/// the DHT and the ledger.
 fn well_connected() -> [Node; 3] {
     let (key, gateway_key) = (KeyFile::generate(), KeyFile::generate());
     let common = ["--lanes=2", "--key-file", key.path(), "--gateway-key-file", gateway_key.path()];
     let faces = ["--dht=127.0.0.1:0", "--dlt=127.0.0.1:0"];
-    let node = Node::start(&[&common[..], &faces].concat());
+    let (home, shop_key) = (tempfile::tempdir().unwrap(), KeyFile::generate());
+    let grant = format!("[[grant]]\ncluster = 'shop'\nkey_file = '{}'\n", shop_key.path());
+    let grants = ["--gateway-grants-file", &save(&home, "grants.toml", &grant)];
+    let node = Node::start(&[&common[..], &faces, &grants].concat());
     let member = node.join(&common);
     let gateway = format!("--gateway={}", node.address("listen"));
     let leaf = Node::start(&[&common[..], &[&gateway, "--cluster", ODD_CLUSTER]].concat());

@@ -102,7 +102,7 @@ pub fn handle(
             && introduction.start < stream.log.end()
         {
             begin(scope, stream, introduction, since, true);
-            stream.tree.detach(scope);
+            stream.tree.detach(scope, stream.log.end());
         }
     }
     stream.settle(scope);

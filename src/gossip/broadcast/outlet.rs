@@ -13,7 +13,7 @@ use super::scope::{Scope, Shared, Tag};
 use super::search::SEARCH_ROUNDS;
 use super::selector::Selector;
 use super::serve;
-use super::signal::Absence;
+use super::signal::{Absence, Hint};
 use super::stream::Stream;
 use super::streams::{LOOK_AHEAD, Slot, Streams};
 use super::uplink::Uplink;
@@ -169,6 +169,7 @@ impl Outlet<'_> {
                 if let Some(hint) =
                     lag.and_then(|lag| lag.observe(scope.cx, retention, &held, is_line_full))
                 {
+                    let hint = if self.uplink.is_outrun_by(intake) { Hint::Steady } else { hint };
                     stream.pass_hint(scope, hint);
                 }
                 Sending {

@@ -183,9 +183,10 @@ impl Repair {
             // What lies between has been searched for, and reported.
             (self.frontier, self.intact_from) = (seqs.start, seqs.start);
         }
-        self.frontier = log.next_hole(self.frontier);
+        let before = self.frontier;
+        self.frontier = log.next_hole(before);
         if self.frontier < log.end() || self.search.is_some() {
-            self.search(scope, tree).handle_frame(scope.cx.now, &seqs, birth, is_late);
+            self.search(scope, tree).handle_frame(scope.cx.now, (&seqs, before), birth, is_late);
         }
     }
 

@@ -178,12 +178,21 @@ impl Search {
     }
 
     /// Takes a frame that has filled a hole if it `is_late`, and otherwise has become the last.
-    pub fn handle_frame(&mut self, now: Tick, seqs: &Range<u64>, birth: Birth, is_late: bool) {
+    /// `frontier` is where the first hole began before that.
+    pub fn handle_frame(
+        &mut self,
+        now: Tick,
+        (seqs, frontier): (&Range<u64>, u64),
+        birth: Birth,
+        is_late: bool,
+    ) {
         if !is_late {
             self.claim.take_if(|claim| claim.end.seq <= seqs.end || claim.is_refuted_by(birth));
             self.evidence.refute(now, seqs.start, birth);
         }
-        self.has_progress |= is_late || self.claim.is_some();
+        // On a lossy link newer holes are filled all the time, which does nothing for the first.
+        let is_sought = seqs.start <= self.request.map_or(0, |it| it.last).max(frontier);
+        self.has_progress |= (is_late && is_sought) || self.claim.is_some();
         if self.request.is_some_and(|request| seqs.contains(&request.last)) {
             (self.is_batch_done, self.due) = (true, now);
         }

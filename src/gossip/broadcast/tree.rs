@@ -113,11 +113,14 @@ impl Tree {
     }
 
     /// Whether a peer is believed when it says that frames are gone. A gateway is only if it is of
-    /// the cluster that the stream comes from or through.
+    /// the cluster that the stream comes from or through. Even this cluster's own stream may come
+    /// that way, once every member that had it has restarted.
     pub fn has_say(&self, scope: &Scope<'_>, index: PeerIndex) -> bool {
         let (home, peer) = (scope.tag.home, scope.shared.peers.get(index));
         let is_upstream = |peer: &Peer| {
-            home != scope.shared.home && [Some(home), self.upstream].contains(&Some(peer.cluster))
+            let is_foreign = home != scope.shared.home;
+            (is_foreign && peer.cluster == home)
+                || (self.upstream == Some(peer.cluster) && (is_foreign || peer.holder().is_none()))
         };
         self.is_fed_by(index)
             || peer.is_some_and(|peer| peer.role == Role::Member || is_upstream(peer))
@@ -283,11 +286,15 @@ impl Tree {
         }
     }
 
-    /// Gives up the parent and tells every peer afresh, because the stream has a new start.
-    pub fn detach(&mut self, scope: &mut Scope<'_>) {
+    /// Gives up the parent and tells every peer afresh, because the stream has a new start. What
+    /// peers have announced beyond that is now awaited: they will not say it again.
+    pub fn detach(&mut self, scope: &mut Scope<'_>, held: u64) {
         self.parent.take().into_iter().for_each(|old| scope.signal(old, Signal::Prune));
         (self.standing, self.awaited, self.wary_until) = Default::default();
         self.edges.iter_mut().for_each(|edge| edge.is_introduced = false);
+        if let Some((holder, end)) = self.best_holder(scope, held) {
+            self.expect(scope, held, holder, end);
+        }
     }
 
     /// The peers that have said they are past `seq`.

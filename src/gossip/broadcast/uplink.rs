@@ -81,6 +81,12 @@ impl Uplink {
         self.lanes.total(|lane| &lane.intake) as u64
     }
 
+    /// Whether a child that takes in `intake` is fast catching up. Its lag may grow all the same,
+    /// while it works through what was published before the publishers slowed down.
+    pub fn is_outrun_by(&self, intake: u64) -> bool {
+        intake - intake / 5 > self.intake()
+    }
+
     /// Takes a frame that is sent late to a child that takes in `intake`. Returns whether this
     /// node's line is why. A node that gets frames late is slow itself, and has never seen the
     /// cluster's rate.

@@ -311,7 +311,7 @@ impl Model {
         self.observe_drained_loss();
         self.heed_loss();
         // The base itself held some of this node's queue.
-        if self.last_base_rtt.saturating_sub(self.base()) > withheld / 6 {
+        if self.last_base_rtt.saturating_sub(self.base()) > (withheld / 6).min(MIN_QUEUE) {
             return self.drain(now, 2 * withheld);
         }
         // The window holds links back while a long queue drains, which is no sign that they are idle.
@@ -336,9 +336,9 @@ impl Model {
         }
         share.observe(&self.step);
         if share.is_whole() && !outcome.is_idle {
+            // The route may have grown longer. If it has not, the drain brings the base down again.
             self.base_rtt = Some(share.least_rtt());
-            let queue = self.step.after - share.least_rtt();
-            return self.back_off(now, Outcome { queue, ..outcome });
+            return self.back_off(now, outcome);
         }
         let correction = share.correction(&self.sharers, outcome.is_idle);
         self.share = Some(share);

@@ -68,6 +68,8 @@ impl Share {
         let share =
             (step.after.as_secs_f64() - step.before.as_secs_f64()) / ((gain - 1.0) * length);
         // Another flow's back-off swamps the measure, and a sender with too little to send spoils it.
+        // A queue that leaps during a probe is no such thing: this node may be overfilling the line.
+        let share = if step.action == Action::Probe { share.min(2.0) } else { share };
         if !(-1.0..=2.0).contains(&share) || busy < 0.8 * length {
             return;
         }
