@@ -44,7 +44,7 @@ pub struct Reader {
     number: Option<u64>,
     /// Whether it has passed frames that were not there, and has yet to say so.
     has_skipped: bool,
-    /// Whether it has gone back behind what it reported, so that the next gap would count some twice.
+    /// Whether it has gone back behind what it reported, so that gaps might count messages twice.
     has_gone_back: bool,
     /// Frames before this one, and those published before this time, are not for it.
     start: u64,
@@ -126,7 +126,8 @@ impl Reader {
                 (self.seq, self.has_skipped) = (header.end().seq, false);
                 return Some(Item::Nothing(0));
             }
-            (self.reported_at, self.has_gone_back) = (None, Some(header.number) < self.number);
+            self.reported_at = None;
+            self.has_gone_back |= Some(header.number) < self.number;
         }
         if let Some(since) = self.since {
             if held.arrival.is_older_than(view.now, view.now - since) {
@@ -182,8 +183,7 @@ impl Reader {
     #[cold]
     fn gap(&mut self, before: u64) -> Item<'static> {
         let missed = self.number.replace(before).and_then(|number| before.checked_sub(number));
-        let has_gone_back = std::mem::take(&mut self.has_gone_back);
         self.has_skipped = false;
-        Item::Gap { before, missed: missed.filter(|_| !has_gone_back) }
+        Item::Gap { before, missed: missed.filter(|_| !self.has_gone_back) }
     }
 }
