@@ -3,7 +3,7 @@
 use super::*;
 use crate::gossip::broadcast::frame::{Header, Mark, Preamble};
 use crate::gossip::broadcast::route::Route;
-use crate::gossip::broadcast::signal::{Absence, Missing, Signal, Summary};
+use crate::gossip::broadcast::signal::{Absence, Introduction, Missing, Signal, Summary};
 use crate::gossip::link::frame::protocol;
 use crate::settings::Size;
 use crate::sim::liar;
@@ -276,6 +276,7 @@ fn no_signal_silences_a_stream() {
         missing(Absence::Expired, Mark { seq: huge, number: huge }),
         missing(Absence::Skipped, Mark { seq: huge, number: 0 }),
         Signal::Head { end: huge, route: Route::default() },
+        Signal::Introduce(Introduction { alias: 1 << 20, ..Introduction::default() }),
     ] {
         let mut world = World::star(3, &Config::default());
         world.offer(0, 100, 64, secs(1));
