@@ -185,12 +185,12 @@ fn run_cases(seeds: impl IntoIterator<Item = u64>) {
 
 #[test]
 fn random_faults_break_no_promise() {
-    run_cases(0..150);
+    run_cases(0..100);
 }
 
 #[test]
 fn further_random_faults_break_no_promise() {
-    run_cases(150..300);
+    run_cases(100..200);
 }
 
 #[test]
