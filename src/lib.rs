@@ -92,12 +92,13 @@ mod sim;
 #[cfg(not(feature = "client"))]
 mod client {
     mod config;
-    mod index;
+
     pub mod interest;
     mod pacing;
+    pub mod playback;
     mod text;
 
-    pub use {config::Config, index::*, pacing::*, text::*};
+    pub use {config::Config, pacing::*, text::*};
 }
 
 pub mod config {
@@ -108,12 +109,20 @@ pub mod config {
     pub use crate::gossip::state::Config as StateConfig;
     pub use crate::gossip::{BearerPolicy, Cipher, Config as GossipConfig, Mode};
     pub use crate::io::{Backend, Spin};
-    pub use crate::node::{Advertise, CpuList, NodeConfig, Pin};
+    pub use crate::node::{Advertise, CpuList, Follow, NodeConfig, Pin};
     pub use crate::settings::{HostPort, Size};
 }
 
 pub use gossip::{Ban, DownReason, Gap, Message, NodeId, Peer, Position, Role, Subjects};
 pub use node::{
-    Builder, Config, Error, Event, Member, MemberEvent, MemberState, Node, OwnedEvent,
-    OwnedMessage, PublishError, Publisher, RequestError, Requester, Subscription, header_block,
+    Builder, Config, CursorError, Error, Event, Member, MemberEvent, MemberState, Node, OwnedEvent,
+    OwnedMessage, Playback, PublishError, Publisher, RequestError, Requester, Start, Subscription,
+    header_block,
 };
+
+/// Has a property test try the same cases in every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

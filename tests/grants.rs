@@ -148,3 +148,82 @@ fn a_leaf_outlives_its_first_relay_and_says_when_it_has_lost_them_all() {
     leaf.client().publish("prices.local", "x");
     assert_eq!(outside.receive().subject, "prices.local");
 }
+
+/// Each round has a subject of its own, so each waits for the filter to be in force.
+fn subscribe_then_publish(rounds: u32) {
+    let site = Site::start();
+    let leaf = site.leaf(&["--shards=2"]);
+    leaf.wait_ready();
+    let (mut inside, mut outside) =
+        (site.relays.iter().map(Node::client).collect::<Vec<_>>(), leaf.client());
+    for round in 0..rounds {
+        let subject = format!("prices.eu.{round}");
+        let sid = outside.subscribe(&subject);
+        inside[round as usize % 3].publish(&subject, "x");
+        assert_eq!(outside.receive().subject, subject);
+        outside.send(format!("UNSUB {sid}\r\n"));
+        // Patterns linger, and more than a thousand at once would be imported by their first token.
+        std::thread::sleep(std::time::Duration::from_millis(2));
+    }
+}
+
+#[test]
+fn what_is_published_after_a_leaf_has_confirmed_a_subscription_arrives() {
+    subscribe_then_publish(200);
+}
+
+#[test]
+#[ignore = "the full form"]
+fn that_holds_in_ten_thousand_rounds() {
+    subscribe_then_publish(10_000);
+}
+
+#[test]
+fn a_leaf_takes_its_new_import_on_sighup() {
+    let site = Site::start();
+    let config = site.folder.path().join("leaf.toml");
+    fs::write(&config, "import = [\"prices.eu.tea\"]\nfollow_interest = true\n").unwrap();
+    let leaf = site.leaf(&["--config", config.to_str().unwrap()]);
+    leaf.wait_ready();
+    let (mut inside, mut outside) = (site.relays[2].client(), leaf.client());
+    outside.subscribe("prices.>");
+    for (import, other) in [("tea", "rum"), ("rum", "tea")] {
+        fs::write(&config, format!("import = [\"prices.eu.{import}\"]\nfollow_interest = true\n"))
+            .unwrap();
+        leaf.signal(Signal::SIGHUP);
+        wait_until("the reload", || {
+            leaf.log().matches("reloaded").count() == 1 + usize::from(import == "rum")
+        });
+        [other, import].into_iter().for_each(|it| inside.publish(&format!("prices.eu.{it}"), "x"));
+        assert_eq!(outside.receive().subject, format!("prices.eu.{import}"));
+    }
+}
+
+#[test]
+fn a_holder_retains_no_more_than_its_quota_and_can_still_replace_and_delete() {
+    let site = Site::start();
+    fs::write(site.folder.path().join("grants.toml"), format!("{GRANTS}max_stored = \"64KiB\"\n"))
+        .unwrap();
+    for relay in &site.relays {
+        relay.signal(Signal::SIGHUP);
+        relay.wait_log("reloaded");
+    }
+    let leaf = site.leaf(&["--retain=orders.>"]);
+    leaf.wait_ready();
+    let (mut inside, mut outside) = (site.relays[1].client(), leaf.client());
+    inside.subscribe("orders.*.0");
+    for round in 0..40 {
+        outside.publish(&format!("orders.small.{round}"), [1; 1000]);
+        outside.publish(&format!("orders.large.{round}"), [1; 5000]);
+        outside.flush();
+        std::thread::sleep(std::time::Duration::from_millis(5));
+    }
+    outside.publish("orders.small.0", [2; 1000]);
+    outside.publish("orders.large.0", "");
+    assert_eq!(
+        [(); 4].map(|()| inside.receive().payload.first().copied()),
+        [Some(1), Some(1), Some(2), None]
+    );
+    assert!(site.refusals() > 0.0);
+    assert!(site.relays.iter().all(|it| it.metric("bruit_retained_bytes") < 100_000.0));
+}

@@ -1,21 +1,22 @@
 //! `bruit bench jobs`: what a job, or a request with its answer, costs on its way through two relays to
 //! a queue group, beside a cluster of two NATS servers.
 
-use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::client::{await_route, dial};
 use super::options::{parse_payload, parse_seconds};
-use super::process::{self, Process, Relay, tethered};
+use super::process::{self, Process, Relay};
 use super::progress::Progress;
 use super::report::Report;
+use super::rival::{free_ports, nats_server};
 use super::schedule::now;
 use crate::client::{Login, Session, new_inbox};
 use crate::gossip::{Message, Messages};
@@ -64,26 +65,11 @@ impl Pair {
     }
 
     fn nats(program: &Path, cpus: &[usize]) -> Result<Self> {
-        let free = [(); 4].map(|()| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)));
-        let free: Result<Vec<_>, _> = free.into_iter().map(|port| port?.local_addr()).collect();
-        let free = free.context("cannot find a free port")?;
+        let free = free_ports::<4>()?;
         let start = |index: usize| {
-            let (client, own, other) = (free[index], free[2 + index], free[3 - index]);
-            let flags = format!(
-                "-a {} -p {} --cluster_name bench --cluster nats://{own} --routes nats://{other}",
-                client.ip(),
-                client.port()
-            );
-            let mut command = tethered(&std::env::current_exe()?, cpus, program);
-            // With its default, collecting garbage is much of what a busy server does.
-            command.args(flags.split(' ')).env("GOGC", "800").stderr(Stdio::null());
-            let (mut process, deadline) = (Process::spawn(&mut command)?, now() + PATIENCE);
-            while dial(client).is_err() {
-                let is_starting = process.exit_status().is_none() && now() < deadline;
-                ensure!(is_starting, "{} did not start", program.display());
-                thread::sleep(100 * POLL);
-            }
-            Ok((process, client))
+            let [own, other] = [free[2 + index], free[3 - index]].map(|it| format!("nats://{it}"));
+            let flags = ["--cluster_name", "bench", "--cluster", &own, "--routes", &other];
+            anyhow::Ok((nats_server(program, cpus, free[index], &flags)?, free[index]))
         };
         Ok(Self([start(0)?, start(1)?]))
     }

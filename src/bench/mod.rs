@@ -8,6 +8,7 @@ mod cluster;
 mod dht;
 mod dlt;
 mod jobs;
+mod leaves;
 pub mod load;
 mod members;
 pub mod options;
@@ -15,7 +16,9 @@ pub mod process;
 pub mod progress;
 mod relay;
 pub mod report;
+mod resume;
 mod retained;
+mod rival;
 pub mod schedule;
 mod wan;
 pub mod wire;
@@ -46,6 +49,10 @@ enum Bench {
     Members(members::Args),
     /// A node joins a cluster that holds many retained values, and later misses a few
     Retained(retained::Args),
+    /// A subscriber catches up on a backlog, beside JetStream
+    Resume(resume::Args),
+    /// One relay feeds many leaves that each want a little, beside NATS leaf nodes
+    Leaves(leaves::Args),
     /// Two nodes over an emulated line, with delay, loss and competing TCP. Needs root
     Wan(Box<wan::Args>),
     /// A DHT node with a full table, asked from thousands of addresses
@@ -64,6 +71,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Some(Bench::Client(args)) => client::run(&args),
         Some(Bench::Cluster(args)) => cluster::run(&args),
         Some(Bench::Members(args)) => members::run(&args),
+        Some(Bench::Resume(args)) => resume::run(&args),
+        Some(Bench::Leaves(args)) => leaves::run(&args),
         Some(Bench::Retained(args)) => retained::run(&args),
         Some(Bench::Dht(args)) => dht::run(&args),
         Some(Bench::DhtFloor(floor)) => floor.run(),

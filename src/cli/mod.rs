@@ -16,6 +16,7 @@ mod payloads;
 mod publish;
 mod remote;
 mod request;
+mod resume;
 mod run;
 mod secrets;
 mod signals;

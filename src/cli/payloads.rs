@@ -55,11 +55,18 @@ pub(super) struct Printer {
     is_terminal: bool,
     with_subjects: bool,
     lines: Vec<u8>,
+    /// How much of that a cursor has come for.
+    covered: usize,
 }
 
 impl Printer {
     pub fn new(with_subjects: bool) -> Self {
-        Self { is_terminal: std::io::stdout().is_terminal(), with_subjects, lines: Vec::new() }
+        Self {
+            is_terminal: std::io::stdout().is_terminal(),
+            with_subjects,
+            lines: Vec::new(),
+            covered: 0,
+        }
     }
 
     #[inline]
@@ -81,8 +88,22 @@ impl Printer {
     }
 
     pub fn flush(&mut self) -> std::io::Result<()> {
-        std::io::stdout().write_all(&self.lines)?;
-        self.lines.clear();
+        self.cover();
+        self.flush_covered()
+    }
+
+    pub fn cover(&mut self) {
+        self.covered = self.lines.len();
+    }
+
+    pub fn flush_covered(&mut self) -> std::io::Result<()> {
+        std::io::stdout().write_all(&self.lines[..self.covered])?;
+        self.lines.drain(..std::mem::take(&mut self.covered));
         Ok(())
+    }
+
+    pub fn discard(&mut self) {
+        self.lines.clear();
+        self.covered = 0;
     }
 }

@@ -114,14 +114,22 @@ fn split_list(list: &str) -> Vec<&str> {
 impl Remote {
     /// A session with the first server that takes one, and that server's name.
     pub fn connect(&self) -> anyhow::Result<(Session<TcpStream>, String)> {
+        self.connect_from(0).map(|(session, name, _)| (session, name))
+    }
+
+    /// The same, going round from the server with this number, and with the number of the one that took it.
+    pub fn connect_from(
+        &self,
+        first: usize,
+    ) -> anyhow::Result<(Session<TcpStream>, String, usize)> {
         let urls = self.server.iter().flat_map(|list| split_list(list)).map(Url::parse);
         // The text is not quoted, since a URL may hold a password.
         let expected = "--server: expected HOST:PORT, or a nats://, tls://, ws:// or wss:// URL";
         let urls: Vec<_> = urls.collect::<Option<_>>().ok_or_else(|| Usage(expected.to_owned()))?;
         let mut failures = Vec::new();
-        for url in urls {
-            match open(url.host, url.port, &self.login(&url).map_err(Usage)?) {
-                Ok(session) => return Ok((session, url.name())),
+        for (number, url) in urls.iter().enumerate().cycle().skip(first).take(urls.len()) {
+            match open(url.host, url.port, &self.login(url).map_err(Usage)?) {
+                Ok(session) => return Ok((session, url.name(), number)),
                 Err(error) => failures.push(format!("{}: {error:#}", url.name())),
             }
         }

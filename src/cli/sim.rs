@@ -8,7 +8,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use crate::bench::report::Report;
 use crate::gossip::{Config, Mode};
 use crate::settings::{Size, Value};
-use crate::sim::{Conditions, Outcome, Scenario, run_case, run_job_case};
+use crate::sim::{Conditions, Outcome, Scenario, run_case, run_job_case, run_resume_case};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -190,7 +190,9 @@ fn run_chaos(args: &Args, cases: u64) -> Result<()> {
     let bar = progress(cases, "cases")?;
     let mut failures = 0;
     for seed in (0..cases).map(|case| args.rng_seed.wrapping_add(case)) {
-        if let Err(broken) = run_case(seed).and_then(|()| run_job_case(seed)) {
+        if let Err(broken) =
+            [run_case, run_job_case, run_resume_case].iter().try_for_each(|run| run(seed))
+        {
             failures += 1;
             bar.suspend(|| eprintln!("{broken} (replay with --chaos 1 --rng-seed {seed})"));
         }

@@ -1,6 +1,7 @@
 //! `bruit sub`: prints each payload as a line.
 
 use std::io::Write;
+use std::path::PathBuf;
 
 use anyhow::Context;
 
@@ -8,6 +9,7 @@ use super::Usage;
 use super::exit::printable;
 use super::payloads::Printer;
 use super::remote::Remote;
+use crate::client::resume::{Request, time_ago};
 use crate::client::{self, GAP_SUBJECT, SessionError};
 use crate::gossip::{Gap, subject::RESERVED_PREFIX};
 
@@ -18,6 +20,12 @@ pub(super) struct Args {
     /// Join this queue group, whose members share the messages among them
     #[arg(long, value_name = "NAME")]
     queue: Option<String>,
+    /// Begin with what was published this long ago, such as 30s, or since this moment in UTC
+    #[arg(long, value_name = "TIME", conflicts_with = "queue")]
+    since: Option<String>,
+    /// Keep a cursor in this file, begin there if it exists, and move among the servers when one fails
+    #[arg(long, value_name = "FILE", conflicts_with = "queue")]
+    resume: Option<PathBuf>,
     /// Exit after this many messages
     #[arg(long, short = 'n', value_name = "N")]
     count: Option<u64>,
@@ -38,6 +46,18 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
             "{name:?} is not a queue group's name: one word of up to 1,024 bytes"
         ))
         .into());
+    }
+    if args.since.is_some() || args.resume.is_some() {
+        // This host's clock gives the span, so the server's need not agree with it.
+        let span = args
+            .since
+            .as_deref()
+            .map(time_ago)
+            .transpose()
+            .map_err(|why| Usage(format!("--since: {why}")))?;
+        let since = span.map(|span| format!("{}ms", span.as_millis()));
+        let request = Request { subject: args.subject, cursor: None, since, max: args.count };
+        return super::resume::run(request, args.resume, Printer::new(args.subjects), &args.remote);
     }
     let (mut session, server) = args.remote.connect()?;
     // Only a subscription that names the notices keeps the server from closing at a gap.
@@ -92,7 +112,7 @@ fn concerns(notice: &[u8], pattern: &str) -> bool {
         && serde_json::from_slice(notice).ok().is_none_or(overlaps)
 }
 
-fn say(line: &str) {
+pub(super) fn say(line: &str) {
     // A closed stderr is no reason to stop printing messages.
     let _ = writeln!(std::io::stderr(), "bruit: {line}");
 }

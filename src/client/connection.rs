@@ -102,6 +102,8 @@ pub(super) struct Connection {
     pub wants_no_responders: bool,
     /// Whether it has joined a queue group that other shards may not know of yet.
     pub has_joined_group: bool,
+    /// The version of the node's wants that has all its subscriptions.
+    pub wants_version: u64,
     pub headers: Headers,
     /// Whether it takes `INFO` at any time.
     pub takes_updates: bool,
@@ -147,6 +149,7 @@ impl Connection {
             wants_echo: true,
             wants_no_responders: false,
             has_joined_group: false,
+            wants_version: 0,
             headers: Headers::Without,
             takes_updates: false,
             is_greeted: false,

@@ -49,6 +49,8 @@ counters! {
         jetstream,
         /// A subscription over a limit.
         subscription_limit,
+        /// A request to resume that was turned down.
+        playback,
         /// A message from elsewhere whose subject or headers the protocol cannot carry.
         unfit_message,
         /// A message that was waiting for a slow consumer when it was cut off.

@@ -21,6 +21,7 @@ pub(super) enum Cause {
     QueueName,
     TooManyGroups,
     TooManySubscriptions,
+    NoInbox,
 }
 
 /// A command that is turned down, with its subject or pattern.
@@ -50,6 +51,10 @@ impl Refusal<'_> {
             Cause::Ttl => {
                 (": Bruit-TTL must be a time from 1ms to 49d".into(), &mut drops.bad_headers)
             }
+            Cause::NoInbox => (
+                ": first subscribe to its reply subject, without wildcards".into(),
+                &mut drops.playback,
+            ),
             Cause::QueueName => (": Invalid Queue Name".into(), &mut drops.queue_group),
             Cause::TooManyGroups => {
                 (": maximum queue groups exceeded".into(), &mut drops.queue_group)

@@ -115,7 +115,15 @@ impl Rig {
 
     pub fn with_budget(config: &Config, access: Access, bytes: usize) -> Self {
         let workers = Arc::<Workers>::default();
+        let profile = crate::gossip::Profile::new(
+            crate::gossip::Identity::from_secret([0; 32]),
+            Default::default(),
+            ([127, 0, 0, 1], 7740).into(),
+        );
+        let (never, wall) = (std::time::Duration::ZERO, |now| now - Tick::ZERO);
         let shared = Shared {
+            playbacks: super::playback::Source::new(&profile, never, never, wall).into(),
+            wants: None,
             server_id: "rig".to_owned(),
             cluster: "rig".to_owned(),
             address: ([127, 0, 0, 1], 4222).into(),

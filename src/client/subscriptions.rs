@@ -1,15 +1,19 @@
 //! A shard's subscriptions, and the route that the last subject took through them.
 
-use hashbrown::{HashTable, hash_table};
+use std::collections::BTreeMap;
+
+use hashbrown::{HashMap, HashTable, hash_table};
 use smallvec::SmallVec;
 
 use super::connection::{Connection, Connections};
-use super::index::{ENTRY_BYTES, Index, Place};
 use super::interest::{self, Enrolment, GroupId, Roster};
+use super::resume::Session;
 use super::text;
 use crate::arena::Arena;
 use crate::budget::Budget;
 use crate::gossip::Subjects;
+use crate::gossip::index::{ENTRY_BYTES, Index, Place};
+use crate::gossip::wants::{Want, Wants};
 use crate::io::StreamId;
 
 /// The most subscriptions of closed connections that one turn frees.
@@ -59,6 +63,11 @@ impl Route {
 pub(super) struct Subscriptions {
     pub all: Arena<Subscription>,
     pub roster: Roster,
+    /// Those that are playbacks. No route leads to them.
+    pub playbacks: BTreeMap<u32, Session>,
+    playback_bytes: usize,
+    /// On a node that follows interest, what keeps each one's pattern imported.
+    wants: Option<(Wants, HashMap<u32, Want, ahash::RandomState>)>,
     pub route: Route,
     /// The route before it, or the one that may follow.
     other_route: Route,
@@ -77,11 +86,14 @@ pub(super) struct Subscriptions {
 }
 
 impl Subscriptions {
-    pub fn new(budget: Budget, shards: usize) -> Self {
+    pub fn new(budget: Budget, shards: usize, wants: Option<Wants>) -> Self {
         let hasher = ahash::RandomState::new();
         Self {
             all: Arena::default(),
             roster: Roster::new(shards),
+            playbacks: BTreeMap::new(),
+            playback_bytes: 0,
+            wants: wants.map(|wants| (wants, HashMap::default())),
             route: Route::default(),
             other_route: Route::default(),
             routes_made: 0,
@@ -108,7 +120,8 @@ impl Subscriptions {
 
     fn rebook(&mut self) {
         let each = size_of::<Option<Subscription>>() + ENTRY_BYTES;
-        let bytes = self.index.bytes() + self.all.len() * each + self.sid_bytes;
+        let bytes =
+            self.index.bytes() + self.all.len() * each + self.sid_bytes + self.playback_bytes;
         self.budget.rebook(std::mem::replace(&mut self.booked, bytes), bytes);
     }
 
@@ -129,6 +142,7 @@ impl Subscriptions {
     pub fn overlapping(&self, subjects: &Subjects) -> Vec<u32> {
         let mut found = Vec::new();
         self.index.find_overlapping(subjects, &mut found);
+        found.retain(|id| !self.playbacks.contains_key(id));
         found
     }
 
@@ -153,8 +167,39 @@ impl Subscriptions {
         owner.subscriptions.insert_unique(hash(&id), id, hash);
         self.owners += usize::from(owner.subscriptions.len() == 1);
         self.sid_bytes += self.all[id].spilled_bytes();
+        if let Some((wants, held)) = &mut self.wants {
+            let want = held.entry(id).or_insert(wants.add(pattern));
+            owner.wants_version = owner.wants_version.max(want.version());
+        }
         self.rebook();
         self.forget_route();
+    }
+
+    /// Whether the gateways send all that a connection has subscribed to.
+    #[inline]
+    pub fn is_imported(&self, owner: &Connection) -> bool {
+        self.wants.as_ref().is_none_or(|(wants, _)| wants.is_in_force(owner.wants_version))
+    }
+
+    /// Has a subscription get a playback in place of what is published on its subject.
+    pub fn play(&mut self, id: u32, session: Session) {
+        if self.all.get(id).is_some() {
+            self.book_playback(id, session, false);
+            self.forget_route();
+        }
+    }
+
+    /// Puts back a playback that was taken out to be served, unless it is over.
+    pub fn book_playback(&mut self, id: u32, mut session: Session, is_over: bool) {
+        let bytes = if is_over { 0 } else { session.playback.bytes() };
+        let before = std::mem::replace(&mut session.booked, bytes);
+        if !is_over {
+            self.playbacks.insert(id, session);
+        }
+        if bytes != before {
+            self.playback_bytes = self.playback_bytes + bytes - before;
+            self.rebook();
+        }
     }
 
     pub fn remove(&mut self, owner: &mut Connection, id: u32) {
@@ -199,6 +244,8 @@ impl Subscriptions {
     fn free(&mut self, id: u32) {
         let subscription = self.all.remove(id);
         self.roster.leave(subscription.enrolment);
+        self.playback_bytes -= self.playbacks.remove(&id).map_or(0, |session| session.booked);
+        self.wants.iter_mut().for_each(|(_, held)| _ = held.remove(&id));
         if let Some(moved) = self.index.remove(subscription.place) {
             self.all[moved].place = subscription.place;
         }
@@ -245,7 +292,9 @@ impl Subscriptions {
         self.index.find(subject, targets);
         (*has_overlap, self.routes_made) = (false, self.routes_made + 1);
         targets.retain(|id| {
-            let Some(owner) = connections.get(self.all[*id].stream) else { return false };
+            let owner =
+                connections.get(self.all[*id].stream).filter(|_| !self.playbacks.contains_key(id));
+            let Some(owner) = owner else { return false };
             if let Some(enrolment) = self.all[*id].enrolment {
                 let queue = self.roster.name(enrolment);
                 if owner.account.as_ref().is_some_and(|it| !it.subscribe.denies_in(subject, queue))

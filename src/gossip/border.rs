@@ -23,6 +23,9 @@ pub(crate) struct Border {
     pub grant: Option<Arc<Grant>>,
     /// Whether this node links under a grant of the peer's.
     pub is_grantor: bool,
+    /// Whether the peer follows interest, and whether this node does.
+    pub peer_follows: bool,
+    pub is_follower: bool,
     /// Covers all that the peer may publish.
     pub exports: Subjects,
 }
@@ -48,13 +51,15 @@ impl Border {
             inward: own_import.clone().with_answers(home_of(own_cluster)),
             grant,
             is_grantor,
+            peer_follows: false,
+            is_follower: false,
             exports,
         }
     }
 
     /// Whether the peer is sent less than everything, or may come to be.
     pub fn is_filtered(&self) -> bool {
-        self.grant.is_some() || !self.outward.takes_everything()
+        self.grant.is_some() || self.peer_follows || !self.outward.takes_everything()
     }
 
     /// Whether what the peer sends must be read before it is taken.

@@ -68,8 +68,8 @@ settings! {
         retention_bytes: Size = Size::mib(256) => Size::mib(1)..=Size::mib(1 << 20),
         /// How long messages are kept for repair. All nodes should agree.
         retention_time: Duration = secs(30) => secs(1)..=secs(86_400),
-        /// A subject pattern that this cluster takes from gateways. With none, it takes everything.
-        /// All members must agree.
+        /// A subject pattern that this node takes from gateways. With none, it takes everything.
+        /// Give all members the same.
         import: Vec<String> = Vec::new(),
         /// The most bytes a second that are sent to one gateway peer, over all lanes.
         gateway_bandwidth: Option<Size> = None,

@@ -45,9 +45,14 @@ impl Context {
         self.atlas.0.look(self.atlas.1.as_ref())
     }
 
+    pub fn state(&self) -> Option<&State> {
+        self.atlas.1.as_ref()
+    }
+
     /// Starts each grant's count at zero, since a monitor sees no increase in a new series.
-    pub fn count_for(&mut self, keys: &Keys) {
-        for grant in &keys.grants {
+    /// One lane does it for all.
+    pub fn count_for(&mut self, lane: u8, keys: &Keys) {
+        for grant in keys.grants.iter().filter(|_| lane == 0) {
             self.counters.refusals.entry(grant.cluster.clone()).or_default();
         }
     }
@@ -62,10 +67,7 @@ impl Context {
             Denial::Stream => &mut drops.stream,
             Denial::Quota => &mut drops.quota,
         } += 1;
-        match refusals.get_mut(&grant.cluster) {
-            Some(count) => *count += 1,
-            None => _ = refusals.insert(grant.cluster.clone(), 1),
-        }
+        *refusals.entry(grant.cluster.clone()).or_default() += 1;
         if self.denials.get(&grant.cluster).is_none_or(|at| *at <= self.now) {
             let (cluster, subject) = (grant.cluster.clone(), subject.escape_ascii().to_string());
             self.denials.insert(cluster.clone(), self.now + DENIAL_INTERVAL);

@@ -1,7 +1,5 @@
 //! Sets of subjects: what a cluster imports, and what a grant allows.
 
-use std::fmt;
-
 use super::replies::Token;
 use super::{Subjects, subject};
 
@@ -20,7 +18,12 @@ impl Filter {
         Some(Self::only(patterns)).filter(|it| !it.patterns().is_empty()).unwrap_or_default()
     }
 
-    /// Order and repeats make no difference, so members that list the same patterns agree.
+    /// The same, as settings have them.
+    pub fn of_imports(patterns: &[String]) -> Self {
+        Self::new(patterns.iter().map(|it| it.clone().into_bytes()))
+    }
+
+    /// Order and repeats make no difference.
     pub fn only(patterns: impl IntoIterator<Item = Vec<u8>>) -> Self {
         let mut patterns: Vec<_> = patterns.into_iter().collect();
         patterns.sort();
@@ -32,6 +35,10 @@ impl Filter {
     /// The same, and the answers to the requests of cluster `home`.
     pub fn with_answers(self, home: u32) -> Self {
         Self { answers: Some(Token::of(home)), ..self }
+    }
+
+    pub fn answers(&self) -> Option<Token> {
+        self.answers
     }
 
     /// What the patterns of both cover.
@@ -71,15 +78,6 @@ impl Filter {
     }
 }
 
-impl fmt::Display for Filter {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.takes_everything() {
-            return f.write_str("everything");
-        }
-        write!(f, "[{}]", self.patterns().join(&b' ').escape_ascii())
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -87,11 +85,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
+        #![proptest_config(crate::seeded())]
 
         #[test]
         fn an_intersection_takes_what_both_take(

@@ -22,6 +22,8 @@ pub struct Grant {
     pub(crate) bytes: Option<Quota>,
     /// How many of them may be linked to this node.
     pub max_nodes: usize,
+    /// What one cluster of them may hold in retained values, and as much again in members and interest.
+    pub max_stored: usize,
 }
 
 impl Grant {
@@ -38,6 +40,7 @@ impl Grant {
             export: only(export),
             bytes: None,
             max_nodes: Self::MAX_NODES,
+            max_stored: 32 << 20,
         }
     }
 

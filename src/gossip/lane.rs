@@ -12,7 +12,7 @@ use super::link::{LinkId, Links, Route};
 use super::membership::{Change, Membership, Net};
 use super::state::{Fetched, Replica};
 use super::{
-    Ban, Batch, Delivery, DownReason, Event, Keys, Producer, Profile, PublishError, Record,
+    Ban, Batch, Delivery, DownReason, Event, Filter, Keys, Producer, Profile, PublishError, Record,
     Sockets, StreamCommand, StreamKey,
 };
 use crate::io::{Outbox, SocketId};
@@ -63,9 +63,7 @@ impl Lane {
         now: Tick,
     ) -> Self {
         let mut cx = Context::new(&profile, seed, now);
-        if index == 0 {
-            cx.count_for(&keys);
-        }
+        cx.count_for(index, &keys);
         let links = Links::new(&mut cx, index, profile.clone(), &keys, sockets);
         let state = profile.state.clone().filter(|_| index == 0);
         Self {
@@ -131,9 +129,7 @@ impl Lane {
     pub fn set_keys(&mut self, now: Tick, keys: Keys) {
         self.advance(now);
         self.links.admission.set_keys(&keys);
-        if self.index == 0 {
-            self.cx.count_for(&keys);
-        }
+        self.cx.count_for(self.index, &keys);
         self.with_membership(|membership, net| {
             let is_removed = |links: &Links, id| {
                 links.get(id).is_some_and(|link| !links.admission.holds_key_of(link))
@@ -143,6 +139,31 @@ impl Lane {
             });
             membership.rekey(net);
         });
+    }
+
+    /// Replaces what the node imports. Its gateways link again, and nothing is lost by that.
+    pub fn set_import(&mut self, now: Tick, patterns: &[String]) {
+        self.advance(now);
+        let filter = Filter::of_imports(patterns);
+        if filter == *self.links.filter() {
+            return;
+        }
+        self.links.set_filter(filter);
+        self.broadcast.start_filtering();
+        self.with_membership(|membership, net| {
+            membership.part_where(net, |links, id| {
+                links
+                    .get(id)
+                    .is_none_or(|link| link.border.is_some())
+                    .then_some(DownReason::Replaced)
+            });
+        });
+    }
+
+    /// Whether another thread has asked for a turn.
+    #[inline]
+    pub fn has_mail(&self) -> bool {
+        self.broadcast.has_mail()
     }
 
     /// Replaces the seeds. `is_partial` says that some names have not resolved yet.
@@ -218,7 +239,15 @@ impl Lane {
                 protocol::MEMBERSHIP => self.with_membership(|membership, net| {
                     membership.handle_frame(net, link, frame.body)
                 }),
-                protocol::TREE => self.broadcast.handle_signals(&mut self.cx, link, frame.body),
+                protocol::TREE => {
+                    let refuses_stragglers =
+                        self.broadcast.handle_signals(&mut self.cx, link, frame.body);
+                    self.links
+                        .get_mut(link)
+                        .filter(|_| refuses_stragglers)
+                        .into_iter()
+                        .for_each(|it| it.channel.refuse_stragglers());
+                }
                 protocol::STATE if let Some(replica) = &mut self.replica => {
                     replica.handle_frame(&mut self.cx, link, frame.body)
                 }
@@ -361,6 +390,10 @@ impl Lane {
     pub fn poll_transmit(&mut self, now: Tick, outbox: &mut Outbox) {
         self.advance(now);
         self.broadcast.flush(&mut self.cx);
+        let is_linked = || self.membership.is_ready() && !self.membership.is_cut_off();
+        self.broadcast.serve_readers(&mut self.cx, is_linked, &|node| {
+            self.replica.as_ref().map(|it| it.knows(node))
+        });
         let is_ready = self.replica.is_some() && self.is_ready();
         self.replica.iter_mut().for_each(|it| it.flush(&mut self.cx, &mut self.links, is_ready));
         if self.phase == Phase::Flushing && self.hand_over() {
@@ -377,7 +410,7 @@ impl Lane {
     fn transmit_links(&mut self, outbox: &mut Outbox) -> bool {
         loop {
             self.handle_link_events();
-            self.broadcast.wake_links(|id| self.links.wake(id));
+            self.broadcast.wake_links(&self.cx, |id| self.links.wake(id));
             let Some(id) = self.links.next_awake() else { return true };
             self.links.tend(&mut self.cx, id);
             if let Some(link) = self.links.get_mut(id) {

@@ -293,10 +293,21 @@ impl<'a> Messages<'a> {
         Stamp::ref_from_prefix(stamp).ok().map(|(stamp, _)| stamp)
     }
 
+    /// Whether the record that was read last, or was cut short, says that it has a stamp.
+    pub(crate) fn is_stamped(&self) -> bool {
+        self.last.0 & HAS_STAMP != 0
+    }
+
     /// The routing of the message that was read last, or nothing.
     #[inline]
     pub(crate) fn routing(&self) -> &'a [u8] {
         if self.last.0 & HAS_ROUTING != 0 { self.routing } else { &[] }
+    }
+
+    /// Appends the record that was read last, with its subject.
+    #[inline]
+    pub(crate) fn write_last(&self, out: &mut Vec<u8>) {
+        Selection::new(self.number()).keep(self, out);
     }
 
     /// Reads to the end. If a record is malformed, returns the number that it would have had.

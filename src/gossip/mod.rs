@@ -1,15 +1,19 @@
 //! The gossip protocol: encrypted links, HyParView membership and broadcast.
 #![forbid(unsafe_code)]
 
+pub(crate) mod archive;
+pub(crate) mod batch;
 pub(crate) mod border;
 pub(crate) mod broadcast;
 mod config;
 mod context;
 mod counters;
+mod doorbell;
 mod event;
 mod filter;
 mod grant;
 mod identity;
+pub(crate) mod index;
 mod keys;
 mod lane;
 pub(crate) mod link;
@@ -21,6 +25,7 @@ pub mod state;
 mod status;
 pub mod subject;
 mod summary;
+pub(crate) mod wants;
 pub(crate) mod wire;
 #[doc(hidden)]
 pub mod workloads;

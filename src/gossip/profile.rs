@@ -3,9 +3,11 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use super::archive::Archive;
 use super::broadcast::{Budget, LaneRates};
 use super::link::Bottlenecks;
 use super::state::{Atlas, Censor};
+use super::wants::Wants;
 use super::{Config, Identity, State};
 use crate::health;
 
@@ -35,6 +37,9 @@ pub struct Profile {
     pub versions: std::ops::RangeInclusive<u8>,
     /// Says how much of a service's reserved entries may cross a link that rests on a grant.
     pub(crate) censor: Censor,
+    pub(crate) archive: Archive,
+    /// There is one if the node follows interest.
+    pub(crate) wants: Option<Wants>,
     pub(super) atlas: Atlas,
     pub(super) budget: Budget,
     pub(super) lane_rates: LaneRates,
@@ -48,6 +53,8 @@ impl Profile {
             identity,
             budget: Budget::new(config.retention_bytes.0, config.lanes),
             lane_rates: LaneRates::new(config.lanes),
+            archive: Archive::new(config.lanes),
+            wants: None,
             config: Arc::new(config),
             health: health::Config::default(),
             address,
@@ -60,5 +67,10 @@ impl Profile {
             atlas: Atlas::default(),
             bottlenecks: Bottlenecks::default(),
         }
+    }
+
+    /// Has the node import only what its subscribers want. It must have gateways of its own.
+    pub(crate) fn follow_interest(&mut self) -> Wants {
+        self.wants.insert(Wants::new(self.config.lanes, self.archive.bells.clone())).clone()
     }
 }

@@ -23,6 +23,11 @@ impl Token {
         Self(token)
     }
 
+    /// Covers the subjects that are marked with it, and some more.
+    pub fn pattern(&self) -> Vec<u8> {
+        [b"*.", &self.0[..], b">"].concat()
+    }
+
     /// Whether a subject is marked with it.
     #[inline]
     pub fn is_in(&self, subject: &[u8]) -> bool {

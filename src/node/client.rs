@@ -38,6 +38,8 @@ impl Port {
             budget: site.budget.clone(),
             bystanders: site.bystanders.clone(),
             workers: port.workers.clone(),
+            playbacks: site.playbacks.clone(),
+            wants: site.profile.wants.clone(),
         };
         for (shard, waker) in site.shards.wakers().into_iter().enumerate() {
             let wake = Arc::new(move || waker.wake());

@@ -37,6 +37,18 @@ pub struct Config {
     pub dlt: crate::dlt::Config,
 }
 
+crate::settings::choice! {
+    /// Whether a node follows interest.
+    pub enum Follow {
+        /// If it has a backbone.
+        Auto = "auto",
+        /// If it has a backbone or dials a gateway.
+        Yes = "true",
+        /// It imports all that it may.
+        No = "false",
+    }
+}
+
 settings! {
     /// A node's addresses, keys, cores and storage.
     pub struct NodeConfig {
@@ -53,6 +65,9 @@ settings! {
         gateway: Vec<HostPort> = Vec::new(),
         /// A relay of a backbone, whose leaf this node's cluster then is. It learns the others from there.
         backbone: Vec<HostPort> = Vec::new(),
+        /// Whether the node imports only what its subscribers want, within `import`. With auto it
+        /// does if it has a backbone.
+        follow_interest: Follow = Follow::Auto,
         /// Gateway keys, one a line: the first is dialled with, and all admit gateways that are trusted.
         gateway_key_file: Option<PathBuf> = None,
         /// Grants, which admit gateways and leaves that may read and publish only some subjects.
@@ -136,6 +151,16 @@ impl Config {
             self.gossip.cluster = gossip::lone_cluster(id);
         }
         self
+    }
+
+    /// Without gateways of its own, a node takes what its members import.
+    pub(super) fn follows_interest(&self) -> bool {
+        let NodeConfig { follow_interest, backbone, gateway, .. } = &self.node;
+        match follow_interest {
+            Follow::Auto => !backbone.is_empty(),
+            Follow::Yes => !backbone.is_empty() || !gateway.is_empty(),
+            Follow::No => false,
+        }
     }
 
     /// Where the shards would run.

@@ -3,7 +3,7 @@
 use super::config::invalid;
 use super::faces::Site;
 use super::{Builder, Error, Ledger, Node};
-use crate::dlt::{Chain, RollingChain};
+use crate::dlt::{Chain, RollingChain, SUBJECT_PREFIX};
 use crate::io::socket;
 use crate::shard::dlt::LedgerThread;
 
@@ -40,6 +40,12 @@ pub(super) fn install(site: &mut Site<'_>) -> Result<Option<LedgerThread>, Error
             cause,
         })?),
     };
+    let want = site
+        .profile
+        .wants
+        .as_ref()
+        .filter(|_| config.dlt_backbone)
+        .map(|wants| wants.add(format!("{SUBJECT_PREFIX}>").as_bytes()));
     let io = &site.config.io;
-    Ok(Some(LedgerThread::start(config, chain, listener, io, site.shards, site.lookup)?))
+    Ok(Some(LedgerThread::start(config, chain, listener, io, site.shards, site.lookup, want)?))
 }

@@ -14,6 +14,7 @@ pub(super) struct Site<'a> {
     pub addresses: &'a mut Addresses,
     pub budget: &'a crate::budget::Budget,
     pub bystanders: &'a crate::client::Bystanders,
+    pub playbacks: &'a std::sync::Arc<crate::client::playback::Source>,
     /// For [`Names::new`](crate::shard::Names::new).
     pub lookup: &'a Lookup,
     /// The embedding program's chain, for the ledger relay to take.
@@ -28,6 +29,7 @@ pub(super) const RELOADABLE: &[&str] = &[
     "key_file",
     "gateway",
     "backbone",
+    "import",
     "gateway_key_file",
     "gateway_grants_file",
     "client_token_file",

@@ -14,7 +14,7 @@ use crate::settings::{Size, Value};
 const VERSION: u32 = 1;
 /// Each message is matched against them.
 const MAX_PATTERNS: usize = 256;
-const MIN_RATE: Size = Size::kib(16);
+const MIN_QUOTA: Size = Size::kib(16);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -35,6 +35,7 @@ struct Entry {
     export: Vec<String>,
     bytes_per_second: Option<toml::Value>,
     max_nodes: Option<usize>,
+    max_stored: Option<toml::Value>,
 }
 
 /// Reads the grants and their keys, none of which may be among `others`.
@@ -82,16 +83,21 @@ impl Entry {
                 return Err(format!("{name} has over {MAX_PATTERNS} patterns: use wildcards"));
             }
         }
-        let rate = self.bytes_per_second.as_ref().map(|rate| {
-            let text = rate.as_str().map_or_else(|| rate.to_string(), str::to_owned);
-            let size = Size::parse(text.trim()).ok().filter(|size| *size >= MIN_RATE);
-            size.and_then(|size| NonZeroU64::new(size.0 as u64))
-                .ok_or("bytes_per_second must be a size of at least 16KiB, such as \"8MiB\"")
-        });
+        let size = |name: &str, value: &toml::Value| {
+            let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+            let size = Size::parse(text.trim()).ok().filter(|size| *size >= MIN_QUOTA);
+            size.map(|size| size.0)
+                .ok_or(format!("{name} must be a size of at least 16KiB, such as \"8MiB\""))
+        };
+        let rate =
+            self.bytes_per_second.as_ref().map(|it| size("bytes_per_second", it)).transpose()?;
         let keys = read_keyring(&file.with_file_name("").join(&self.key_file))?;
         let mut grant = Grant::new(&self.cluster, keys, &self.import, &self.export)
-            .with_rate(rate.transpose()?);
+            .with_rate(rate.and_then(|it| NonZeroU64::new(it as u64)));
         grant.max_nodes = self.max_nodes.unwrap_or(Grant::MAX_NODES);
+        if let Some(most) = &self.max_stored {
+            grant.max_stored = size("max_stored", most)?;
+        }
         Ok(grant)
     }
 }

@@ -24,6 +24,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+pub use crate::client::playback::{CursorError, Start};
 #[cfg(feature = "client")]
 pub use crate::client::{ClientStatus, Volume};
 pub use crate::counters::Count;
@@ -40,16 +41,17 @@ use crate::shard::{Lookup, Shards};
 use crate::time::Tick;
 pub use advertise::Advertise;
 pub use api::{
-    Event, OwnedEvent, OwnedMessage, PublishError, Publisher, RequestError, Requester,
+    Event, OwnedEvent, OwnedMessage, Playback, PublishError, Publisher, RequestError, Requester,
     Subscription, header_block,
 };
-pub use config::{Config, NodeConfig};
+pub use config::{Config, Follow, NodeConfig};
 pub(crate) use cpus::Placement;
 pub use cpus::{CpuList, Pin};
 #[cfg(feature = "dht")]
 pub use dht::{Dht, DhtError};
 use faces::Faces;
 pub use report::{Addresses, BanStatus, Report};
+pub(crate) use secrets::write_private;
 pub use start::Builder;
 
 /// How long a node that is dropped may take to leave.
@@ -80,6 +82,9 @@ pub enum Error {
     /// A subscription's pattern is malformed.
     #[error("{0:?} is not a subject pattern such as orders.*.new or orders.>")]
     BadPattern(String),
+    /// A playback cannot begin at its cursor.
+    #[error(transparent)]
+    Cursor(#[from] CursorError),
     /// A queue group's name is malformed.
     #[error("{0:?} is not a queue group's name: one word of up to 1,024 bytes")]
     BadQueueName(String),
@@ -164,6 +169,12 @@ impl Node {
         self.api.subscribe(&self.shards, pattern, None, bytes)
     }
 
+    /// Subscribes from the past or from a cursor, which may be another node's. It returns once the
+    /// node knows where each stream begins.
+    pub fn playback(&self, pattern: &str, start: Start<'_>) -> Result<Playback, Error> {
+        self.api.playback(&self.shards, pattern, start)
+    }
+
     /// Joins a queue group. Each message that `pattern` covers goes to one of the group's members, on
     /// whichever node. [`Subscription::drain`] leaves it without losing any.
     pub fn queue_subscribe(&self, pattern: &str, queue: &str) -> Result<Subscription, Error> {
@@ -224,7 +235,8 @@ impl Node {
         })
     }
 
-    /// Reads the key and credential files again, and takes over the seeds, gateways and tags of `config`.
+    /// Reads the key and credential files again, and takes over the seeds, gateways, imports and
+    /// tags of `config`.
     /// If any of that is wrong, nothing changes. Returns the changed settings that need a restart.
     pub fn reload(&self, config: &Config) -> Result<Vec<&'static str>, Error> {
         config.check()?;
@@ -233,6 +245,16 @@ impl Node {
         // The new keys must suit the addresses that are in use, whatever the new config says.
         let NodeConfig { listen, advertise, .. } = state.config.node.clone();
         NodeConfig { listen, advertise, ..config.node.clone() }.check_addresses()?;
+        if state.config.follows_interest()
+            && config.node.backbone.is_empty()
+            && config.node.gateway.is_empty()
+        {
+            return Err(config::invalid(
+                "backbone",
+                "a node that follows interest keeps it until it is restarted",
+            )
+            .into());
+        }
         let contacts = start::contacts(
             &config.node,
             &self.lookup,
@@ -245,6 +267,7 @@ impl Node {
         }
         state.keys = contacts.keys.clone();
         self.shards.set_contacts(contacts)?;
+        self.shards.set_import(config.gossip.import.clone())?;
         self.shared.set_tags(config.state.tags().unwrap_or_default());
         let mut changed = state.config.differences(config);
         changed.retain(|name| !faces::RELOADABLE.contains(name));

@@ -104,13 +104,12 @@ pub(super) fn load_identity(directory: &Path) -> io::Result<Identity> {
 fn create_identity(directory: &Path) -> io::Result<Identity> {
     let identity = Identity::generate();
     let text = format!("{NODE_KEY_PREFIX}{}\n", hex::encode(identity.secret()));
-    write_private(directory, NODE_KEY_FILE, &text).map(|()| identity)
+    write_private(&directory.join(NODE_KEY_FILE), &text).map(|()| identity)
 }
 
 /// Replaces a file that only its owner may read. A crash leaves the old text or the new.
-pub(super) fn write_private(directory: &Path, name: &str, text: &str) -> io::Result<()> {
-    let path = directory.join(name);
-    let draft = path.with_extension("new");
+pub(crate) fn write_private(path: &Path, text: &str) -> io::Result<()> {
+    let (draft, directory) = (path.with_added_extension("new"), path.with_file_name("."));
     // If one is left over and stays, creating it fails and says why.
     let _ = fs::remove_file(&draft);
     let mut file = File::options().write(true).create_new(true).mode(OWNER_ONLY).open(&draft)?;

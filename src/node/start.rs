@@ -11,6 +11,7 @@ use super::config::{NodeConfig, is_loopback};
 use super::faces::{Faces, Site};
 use super::{Addresses, Config, Error, HostPort, Node, State, secrets, shared};
 use crate::budget::Budget;
+use crate::client::playback::Source;
 use crate::dedup::Table;
 use crate::gossip::{Identity, Message, NodeId, Profile};
 use crate::io::{Udp, Waker, socket};
@@ -81,6 +82,10 @@ impl Builder {
         profile.health = config.health.clone();
         profile.is_screened = hook.is_some();
         profile.censor = crate::client::interest::censor;
+        // A hook is to see every message.
+        if config.follows_interest() && hook.is_none() {
+            profile.follow_interest();
+        }
 
         let mut builder = shard::Builder::new(&cpus, &config.io)?;
         let shared = shared::start(&profile, &config, builder.wakers().swap_remove(0));
@@ -89,7 +94,10 @@ impl Builder {
             Addresses { listen: port.address, client: None, websocket: None, dht: None, dlt: None };
         let affordable = || Budget::affordable(config.gossip.retention_bytes.0);
         let budget = Budget::new(own.memory_budget.map_or_else(affordable, |it| it.0), cpus.len());
-        let bystanders = Default::default();
+        let (bystanders, values) = (Default::default(), shared.values().clone());
+        let wall = move |now| values.wall(now);
+        let playbacks =
+            Arc::new(Source::new(&profile, config.state.member_memory, own.dedup_window, wall));
         let faces = Faces::install(&mut Site {
             config: &config,
             shards: &mut builder,
@@ -97,11 +105,12 @@ impl Builder {
             addresses: &mut addresses,
             budget: &budget,
             bystanders: &bystanders,
+            playbacks: &playbacks,
             lookup: &lookup,
             #[cfg(feature = "ledger")]
             chain: self.chain,
         })?;
-        let api = Api::install(&mut builder, id, &config, &bystanders);
+        let api = Api::install(&mut builder, &profile, &config, &bystanders, playbacks);
         let contacts = contacts(own, &lookup, Some(&faces), &builder.wakers())?;
         let keys = contacts.keys.clone();
         faces.follow(&keys.cluster);

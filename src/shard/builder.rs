@@ -25,6 +25,7 @@ use super::switch::Switch;
 use super::{Clock, Command, OUTBOX_BYTES, OUTBOX_TRAINS, Shard, bus};
 use crate::client::interest::{Dispatcher, Seat};
 use crate::dedup::Table;
+use crate::gossip::state::Wake;
 use crate::gossip::{Lane, Profile, Sockets, State};
 use crate::io::{self, Error, Outbox, Setup, SocketId, Udp, Waker, socket};
 
@@ -124,6 +125,8 @@ impl Builder {
         #[cfg(feature = "xdp")]
         io::prepare(&mut self.setups)?;
         let wakers = self.wakers();
+        let wake = |waker: Waker| Arc::new(move || waker.wake()) as Wake;
+        profile.archive.bells.connect(wakers.iter().cloned().map(wake).collect());
         let (mailboxes, commands): (Vec<_>, Vec<_>) =
             wakers.iter().cloned().map(Mailbox::new).unzip();
         let (clock, recent_keys) = (self.clock, gossip.recent_keys);
@@ -152,9 +155,8 @@ impl Builder {
             );
             let keys = KeyFilter::new(recent_keys.clone());
             let retained = Retained::new(state.values().clone(), shard, wakers.len());
-            let (seat, waker) = (Seat { life, shard, shards: wakers.len() }, setup.waker());
-            let jobs =
-                Jobs::new(Dispatcher::new(&state, &profile, seat, Arc::new(move || waker.wake())));
+            let seat = Seat { life, shard, shards: wakers.len() };
+            let jobs = Jobs::new(Dispatcher::new(&state, &profile, seat, wake(setup.waker())));
             let router = Router {
                 shard,
                 now,

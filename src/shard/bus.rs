@@ -11,7 +11,7 @@ use std::time::Instant;
 use crossbeam::utils::CachePadded;
 use rtrb::{Consumer, Producer, RingBuffer};
 
-use super::batch::Batch;
+use crate::gossip::batch::Batch;
 use crate::io::{Spares, Waker};
 
 /// A batch is sent at the end of a turn, or when it reaches this size.

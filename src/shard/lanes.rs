@@ -211,6 +211,10 @@ impl Lanes {
         self.contacts = contacts;
     }
 
+    pub fn set_import(&mut self, now: Tick, patterns: &[String]) {
+        self.touch_all(|lane| lane.set_import(now, patterns));
+    }
+
     /// Replaces the bans, each with the time at which it ends.
     pub fn set_bans(&mut self, now: Tick, mut bans: Vec<(Ban, Tick)>) {
         bans.retain(|(_, until)| *until > now);
@@ -270,6 +274,9 @@ impl Lanes {
             self.touch(LaneSlot(0));
         }
         for driven in &mut self.driven {
+            if driven.lane.has_mail() {
+                driven.due = Tick::ZERO;
+            }
             if driven.due <= now && driven.lane.poll_timeout() <= now {
                 driven.lane.handle_timeout(now);
             }

@@ -3,7 +3,6 @@
 //! A shard owns the gossip lanes `lane % shards` and its part of each [`Service`]. It shares two
 //! things with the others: the table of recent keys, and the bus that carries deliveries.
 
-pub(crate) mod batch;
 mod builder;
 mod bus;
 #[cfg(feature = "client")]

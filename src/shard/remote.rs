@@ -73,6 +73,10 @@ impl Shards {
         self.mailboxes.iter().map(|mailbox| mailbox.waker.clone()).collect()
     }
 
+    pub fn clock(&self) -> Clock {
+        self.clock
+    }
+
     pub fn now(&self) -> Tick {
         self.clock.now()
     }
@@ -124,6 +128,14 @@ impl Shards {
     pub fn set_contacts(&self, contacts: Contacts) -> Result<(), Unresponsive> {
         let set = |Shard { router, .. }: &mut Shard| {
             router.switch.lanes.set_contacts(router.now, contacts)
+        };
+        self.ask_each(PATIENCE, set).map(drop)
+    }
+
+    pub fn set_import(&self, patterns: Vec<String>) -> Result<(), Unresponsive> {
+        let set = move |Shard { router, .. }: &mut Shard| {
+            router.switch.lanes.set_import(router.now, &patterns);
+            router.switch.jobs.dispatcher.set_import(&patterns);
         };
         self.ask_each(PATIENCE, set).map(drop)
     }

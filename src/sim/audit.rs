@@ -58,6 +58,8 @@ struct Track {
 #[derive(Default)]
 struct Subscriber {
     since: Tick,
+    /// The one subject that it is for instead, on a node that follows interest.
+    only: Option<&'static str>,
     tracks: Vec<Track>,
     /// By origin: the messages that gaps have counted, less those that were seen to be skipped.
     credits: Vec<u64>,
@@ -101,13 +103,14 @@ impl Audit {
     }
 
     /// A node has started, and is owed all that is published from now on.
-    pub fn start(&mut self, now: Tick, host: usize) {
+    pub fn start(&mut self, now: Tick, host: usize, only: Option<&'static str>) {
         // What was published in this very step, but before, gets the time just before it.
         for source in &mut self.sources {
             let earlier = Tick::from_nanos(now.as_nanos().saturating_sub(1));
             source.times.iter_mut().rev().take_while(|at| **at == now).for_each(|at| *at = earlier);
         }
-        *grown(&mut self.subscribers, host) = Subscriber { since: now, ..Subscriber::default() };
+        *grown(&mut self.subscribers, host) =
+            Subscriber { since: now, only, ..Subscriber::default() };
     }
 
     pub fn add_source(
@@ -163,6 +166,9 @@ impl Audit {
         let mut last = None;
         for (position, message) in run.positioned() {
             last = position;
+            if self.subscribers[host].only.is_some_and(|only| only.as_bytes() != message.subject) {
+                continue;
+            }
             if let Err(what) = self.take_message(host, &message) {
                 self.violate(format!("node {host} {what}"));
             }

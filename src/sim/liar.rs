@@ -23,12 +23,28 @@ pub fn lie(world: &mut World, host: usize) {
     tell(world, host, at.stream, &signal);
 }
 
+/// The same from the holder of a grant, which excuses nothing.
+pub fn lie_as_stranger(world: &mut World, host: usize) {
+    let Some(at) = world.streams(host).choose(&mut world.rng).copied() else { return };
+    let signal = match world.rng.random_range(0..8) {
+        0 => Signal::History(Duration::from_secs(1 << 20)),
+        1 => Signal::Import { pattern: b"other", is_wanted: true },
+        2 => Signal::Sync { round: 0, is_narrow: world.rng.random(), rewinds: true },
+        _ => signal(&mut world.rng, at.number),
+    };
+    send(world, host, at.stream, &signal);
+}
+
 /// It may cause gaps, which must then be reported, and they may count what never was.
 pub fn tell(world: &mut World, host: usize, stream: u64, signal: &Signal<'_>) {
-    let mut body = Vec::new();
-    signal.write(stream, &mut body);
     world.audit.allows_overstatement = true;
     world.excuses.strained_at = world.excuses.strained_at.max(Some(world.now));
+    send(world, host, stream, signal);
+}
+
+fn send(world: &mut World, host: usize, stream: u64, signal: &Signal<'_>) {
+    let mut body = Vec::new();
+    signal.write(stream, &mut body);
     world.with_lane(host, |lane, _| lane.send_raw_frame(protocol::TREE, &body));
 }
 

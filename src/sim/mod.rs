@@ -14,6 +14,7 @@ mod liar;
 mod network;
 mod overlay;
 mod promise;
+mod resume;
 mod scenario;
 mod shared;
 #[cfg(test)]
@@ -23,4 +24,5 @@ mod world;
 pub(crate) use chaos::run_case;
 pub(crate) use jobs::run_case as run_job_case;
 pub(crate) use network::{Conditions, Line};
+pub(crate) use resume::run_case as run_resume_case;
 pub(crate) use scenario::{Outcome, Scenario};

@@ -105,7 +105,8 @@ impl World {
             || import
                 .iter()
                 .any(|pattern| subject::matches(pattern.as_bytes(), from.subject.as_bytes()));
-        from.host != index && (is_imported || self.are_members(index, from.host))
+        let is_wanted = self.hosts[index].wants.is_none_or(|it| it == from.subject);
+        from.host != index && is_wanted && (is_imported || self.are_members(index, from.host))
     }
 
     /// Of the counted messages that running nodes are due, the share that they have had.

@@ -41,7 +41,10 @@ fn in_reach(world: &World, host: usize) -> Vec<usize> {
         let peers = world.hosts[from].lane.iter().flat_map(|lane| lane.peers());
         for to in peers.filter_map(|id| world.host_of(id)) {
             let is_open = world.network.is_open(from, to) && world.network.is_open(to, from);
-            let exports = world.hosts[to].config.import.is_empty() || world.are_members(host, to);
+            let exports = match world.hosts[to].wants {
+                Some(_) => false,
+                None => !world.hosts[to].is_filtered() || world.are_members(host, to),
+            };
             if is_open && exports && world.is_running(to) && !reached.contains(&to) {
                 reached.push(to);
             }
@@ -59,6 +62,15 @@ fn retained(world: &World, host: usize, mut visit: impl FnMut(u64, u64, &Message
     });
 }
 
+/// Whether a node may have had to overwrite frames before their time.
+fn is_full(world: &World, host: usize) -> bool {
+    let (host, status) = (&world.hosts[host], |lane: &crate::gossip::Lane| lane.status(Tick::ZERO));
+    host.lane
+        .as_deref()
+        .map(status)
+        .is_some_and(|it| 2 * it.retention_bytes > host.config.retention_bytes.0)
+}
+
 /// Examines the gaps that have just been reported.
 pub fn examine_gaps(world: &mut World) {
     while let Some((host, stream, numbers)) = world.audit.unexamined.as_mut().and_then(Vec::pop) {
@@ -72,10 +84,7 @@ pub fn examine_gaps(world: &mut World) {
 fn examine_gap(world: &World, host: usize, stream: u64, numbers: Range<u64>) -> Result<(), String> {
     let config = &world.hosts[host].config;
     let Excuses { linked_at, strained_at, .. } = world.excuses;
-    let is_full = |host: usize| {
-        let status = world.hosts[host].lane.as_ref().map(|lane| lane.status(Tick::ZERO));
-        status.is_some_and(|status| 2 * status.retention_bytes > config.retention_bytes.0)
-    };
+    let is_full = |host| is_full(world, host);
     // A node that lags skips ahead, and one that is short of memory cannot wait for long.
     if strained_at.is_some_and(|at| world.now - at < config.retention_time + SEARCH_TIME)
         || is_full(host)
@@ -118,8 +127,7 @@ pub fn examine_end(world: &mut World, host: usize, end: End) -> Result<(), Strin
         };
         let is_witness = |other: &usize| {
             world.hosts[*other].lane.is_some()
-                && (world.hosts[*other].config.import.is_empty()
-                    || world.are_members(*other, source.host))
+                && (!world.hosts[*other].is_filtered() || world.are_members(*other, source.host))
         };
         let witnesses = || (0..world.hosts.len()).filter(is_witness);
         let progress = || witnesses().map(|other| world.audit.progress(other, index));
@@ -133,6 +141,14 @@ pub fn examine_end(world: &mut World, host: usize, end: End) -> Result<(), Strin
                     known = known.max(number + 1);
                 }
             });
+        }
+        // One that has overwritten it unread has yet to say so, and the final balance holds it to that.
+        let is_unread = |other: usize| !world.hosts[other].is_reading && is_full(world, other);
+        if end == End::Left
+            && witnesses()
+                .any(|other| is_unread(other) && world.audit.is_owed(other, index, bequest - 1))
+        {
+            continue;
         }
         // What nobody who is left was owed is lost to nobody.
         let is_missed = |number| witnesses().any(|other| world.audit.is_owed(other, index, number));

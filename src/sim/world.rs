@@ -47,6 +47,9 @@ pub struct Host {
     pub shared: Option<Box<Shared>>,
     /// Its queue groups and requesters, in a world that audits jobs.
     pub workers: Option<Box<Workers>>,
+    /// Whether its cluster is a leaf, and what its subscriber wants if it follows interest.
+    pub is_leaf: bool,
+    pub wants: Option<&'static str>,
     /// Whether its subscribers take deliveries.
     pub is_reading: bool,
     /// Those that have published in this life.
@@ -86,6 +89,13 @@ pub struct World {
     connections: Vec<Connection>,
     turns: Vec<usize>,
     outbox: Outbox,
+}
+
+impl Host {
+    /// Whether its cluster gets only a part of other clusters' streams, and so passes none on.
+    pub fn is_filtered(&self) -> bool {
+        self.is_leaf || !self.config.import.is_empty()
+    }
 }
 
 impl World {
@@ -134,6 +144,8 @@ impl World {
             wall: Duration::from_secs(1 << 30),
             shared: None,
             workers: None,
+            is_leaf: false,
+            wants: None,
             is_reading: true,
             connections: Vec::new(),
             backlog: None,
@@ -177,7 +189,7 @@ impl World {
         }
         host.lane = Some(Box::new(lane));
         self.by_id.insert(host.identity.id(), index);
-        self.audit.start(self.now, index);
+        self.audit.start(self.now, index, host.wants);
         self.give_turn(index);
     }
 

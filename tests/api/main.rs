@@ -8,6 +8,7 @@ mod hook;
 mod keys;
 mod lifecycle;
 mod messages;
+mod playback;
 mod queues;
 mod retained;
 mod slow;

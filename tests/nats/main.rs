@@ -14,6 +14,7 @@ mod monitoring;
 mod port;
 mod queues;
 mod requests;
+mod resume;
 mod retained;
 
 use support::{command, output, program};

@@ -7,6 +7,7 @@
 mod churn;
 mod outages;
 mod pace;
+mod roaming;
 #[path = "../support/mod.rs"]
 pub mod support;
 

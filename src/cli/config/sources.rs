@@ -30,6 +30,7 @@ pub(super) const MAIN_SETTINGS: &[&str] = &[
     "import",
     "gateway_key_file",
     "backbone",
+    "follow_interest",
     "gateway_grants_file",
     "io",
     "interface",

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::entry::{Topic, Writes};
 use super::ids::ShardId;
 use crate::gossip::State;
+use crate::gossip::wants::Wants;
 use crate::time::Tick;
 
 /// What an announcement costs, beside a microsecond for each byte. So a shard makes at most 500 a
@@ -19,6 +20,11 @@ pub(super) struct Announcer {
     own: ShardId,
     pages: BTreeMap<Topic, Vec<u8>>,
     paid_until: Tick,
+    /// On a node that follows interest: its wants, and the version that must be in force before the
+    /// pages go. Otherwise a job could be named for a member whose filter still keeps it out.
+    wants: Option<(Wants, u64)>,
+    /// When to look at that again.
+    held_until: Tick,
     /// What need not wait.
     pub writes: Writes,
     pub written: u64,
@@ -27,12 +33,23 @@ pub(super) struct Announcer {
 }
 
 impl Announcer {
-    pub fn new(state: State, own: ShardId) -> Self {
+    pub fn new(state: State, own: ShardId, wants: Option<Wants>) -> Self {
         let (pages, paid_until, writes, written, refused) = Default::default();
-        Self { state, own, pages, paid_until, writes, written, refused }
+        Self {
+            state,
+            own,
+            wants: wants.map(|it| (it, 0)),
+            held_until: Tick::ZERO,
+            pages,
+            paid_until,
+            writes,
+            written,
+            refused,
+        }
     }
 
     pub fn push_page(&mut self, topic: Topic, page: Vec<u8>) {
+        self.wants.iter_mut().for_each(|(wants, version)| *version = wants.version());
         self.pages.insert(topic, page);
     }
 
@@ -41,12 +58,16 @@ impl Announcer {
         if self.pages.is_empty() {
             return Tick::NEVER;
         }
-        Tick::ZERO + (self.paid_until - (Tick::ZERO + BURST))
+        self.held_until.max(Tick::ZERO + (self.paid_until - (Tick::ZERO + BURST)))
     }
 
     /// Writes what it may, or if it `insists` everything. Returns whether nothing is left.
     pub fn flush(&mut self, now: Tick, insists: bool) -> bool {
-        if !self.pages.is_empty() && (insists || self.deadline() <= now) {
+        if !self.pages.is_empty()
+            && self.wants.as_ref().is_some_and(|(it, version)| !it.is_in_force(*version))
+        {
+            self.held_until = now + COST;
+        } else if !self.pages.is_empty() && (insists || self.deadline() <= now) {
             let bytes: usize = self.pages.values().map(Vec::len).sum();
             self.paid_until = self.paid_until.max(now) + COST + Duration::from_micros(bytes as u64);
             let pages = std::mem::take(&mut self.pages).into_iter();

@@ -88,17 +88,22 @@ impl Answers {
         }
     }
 
-    /// The entry. `listens` says whether a subscriber here would get what a node publishes on a subject.
+    /// The entry. Every caller must know the first of `peers`, and those of this cluster the second too.
+    /// `listens` says whether a subscriber here would get what a node publishes on a subject.
     pub fn write(
         &mut self,
         now: Tick,
-        (shards, peers): (u8, impl Iterator<Item = NodeId>),
+        (shards, peers): (u8, [Vec<NodeId>; 2]),
         (nodes, sent): (&Nodes, &Sent),
         mut listens: impl FnMut(NodeId, &[u8]) -> bool,
     ) -> Vec<u8> {
         (self.is_due, self.has_left_out) = (false, false);
         let mut entry = vec![shards];
-        entry.put_bytes(&Vec::from_iter(peers.flat_map(|peer| peer.prefix().to_le_bytes())));
+        for peers in peers {
+            entry.put_bytes(&Vec::from_iter(
+                peers.iter().flat_map(|peer| peer.prefix().to_le_bytes()),
+            ));
+        }
         for (caller, call) in &mut self.calls {
             let mut fields = Reader(&call.entry);
             let Some(((_, round), first)) = fields.u8().zip(fields.varint()).zip(fields.varint())

@@ -9,7 +9,8 @@ use slab::Slab;
 use super::entry::items;
 use super::ids::{GroupId, Pool, ShardId, Wheel};
 use super::nodes::Nodes;
-use crate::client::{Index, Place, is_pattern};
+use crate::client::is_pattern;
+use crate::gossip::index::{Index, Place};
 use crate::gossip::wire::{Put, Reader};
 use crate::gossip::{Filter, NodeId};
 

@@ -144,8 +144,8 @@ pub struct Dispatcher {
     timers: Timers,
     /// Whether the node has joined its cluster.
     is_ready: bool,
-    /// The services whose pages say that the node is stopping.
-    draining_services: u8,
+    /// The services whose pages have yet to say that the node is stopping, or what it now imports.
+    stale_services: u8,
     work: Work,
     drops: Drops,
 }
@@ -154,12 +154,12 @@ impl Dispatcher {
     /// Other threads call `wake` when it needs a turn.
     pub fn new(state: &State, profile: &Profile, seat: Seat, wake: Wake) -> Self {
         let id = ShardId::new(seat.life, seat.shard as u8);
-        let import = Filter::new(profile.config.import.iter().map(|it| it.clone().into_bytes()));
+        let import = Filter::of_imports(&profile.config.import);
         let (shards, cluster) = (seat.shards as u8, profile.config.cluster.clone());
         Self {
             own: Identity { id, shards, cluster, import },
             watcher: state.watch(wake),
-            announcer: Announcer::new(state.clone(), id),
+            announcer: Announcer::new(state.clone(), id, profile.wants.clone()),
             nodes: Nodes::new(profile.identity.id()),
             directory: Directory::new(id),
             listeners: Listeners::new(seat.shards),
@@ -175,7 +175,7 @@ impl Dispatcher {
             departure: Departure::default(),
             timers: Timers::default(),
             is_ready: false,
-            draining_services: 0,
+            stale_services: 0,
             work: Work::default(),
             drops: Drops::default(),
         }
@@ -184,8 +184,8 @@ impl Dispatcher {
     /// Takes the changes to a service's groups. They hold on this shard from now on.
     #[inline]
     pub fn sync(&mut self, now: Tick, service: u8, roster: &mut Roster) {
-        if self.departure.has_begun() && self.draining_services & (1 << service) == 0 {
-            self.draining_services |= 1 << service;
+        if self.stale_services & (1 << service) != 0 {
+            self.stale_services ^= 1 << service;
             roster.touch_all();
         }
         if roster.is_changed() {
@@ -296,8 +296,8 @@ impl Dispatcher {
             let Self { own, nodes, listeners, .. } = self;
             let is_foreign = |node| nodes.get(node).is_some_and(|it| it.is_foreign);
             // A cluster with a filter carries nothing between others, so they need not wait for each other.
-            let peers =
-                nodes.peers().filter(|it| own.import.takes_everything() || !is_foreign(*it));
+            let is_for_all = |peer: &_| own.import.takes_everything() || !is_foreign(*peer);
+            let peers = <[Vec<_>; 2]>::from(nodes.peers().partition::<Vec<_>, _>(is_for_all));
             let listens = |caller, subject: &[u8]| {
                 (!is_foreign(caller) || own.import.takes(subject))
                     && listeners.hear(subject, subscribers)
@@ -336,7 +336,19 @@ impl Dispatcher {
 
     /// The node is about to leave, by `deadline`. Other nodes' members are preferred from now on.
     pub fn drain(&mut self, now: Tick, deadline: Tick) {
+        if !self.departure.has_begun() {
+            self.stale_services = u8::MAX;
+        }
         self.departure.begin(now, deadline);
+    }
+
+    /// Replaces what the node imports.
+    pub fn set_import(&mut self, patterns: &[String]) {
+        let import = Filter::of_imports(patterns);
+        if std::mem::replace(&mut self.own.import, import) != self.own.import {
+            self.listeners.roster.touch_all();
+            (self.stale_services, self.timers.turn) = (u8::MAX, Tick::ZERO);
+        }
     }
 
     /// Whether no job is on its way here or waits here, and none that was published here is in doubt.

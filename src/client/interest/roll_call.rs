@@ -49,7 +49,8 @@ pub(super) struct Question {
 struct Answer {
     node: NodeId,
     shards: u8,
-    peers: Vec<u32>,
+    /// Those that every caller must know, and those that only its own cluster must.
+    peers: [Vec<u32>; 2],
     /// How many jobs it has sent to this shard.
     sent: u64,
 }
@@ -120,7 +121,11 @@ impl RollCall {
     pub fn handle_answers(&mut self, own: ShardId, from: (NodeId, ShardId), entry: &[u8]) {
         let Some(round) = &mut self.round else { return };
         let mut entry = Reader(entry);
-        let Some((shards, peers)) = entry.u8().zip(entry.bytes()) else { return };
+        let (Some(shards), Some(peers), Some(gateways)) =
+            (entry.u8(), entry.bytes(), entry.bytes())
+        else {
+            return;
+        };
         let mut answers =
             items(entry, |it| Some((it.u64()?, it.varint()?, it.varint()?, it.bytes()?)));
         let Some((_, _, sent, heard)) = answers.find(|it| (it.0, it.1) == (own.0, round.number))
@@ -130,7 +135,7 @@ impl RollCall {
         for (index, question) in self.questions.iter_mut().take(round.covered).enumerate() {
             question.is_heard |= heard.get(index / 8).is_some_and(|it| it >> (index % 8) & 1 != 0);
         }
-        let peers = items(Reader(peers), Reader::u32).collect();
+        let peers = [peers, gateways].map(|it| items(Reader(it), Reader::u32).collect());
         round.answers.insert(from.1, Answer { node: from.0, shards, peers, sent });
     }
 
@@ -144,7 +149,10 @@ impl RollCall {
             let count = lacking.entry(*node).or_insert(*shards);
             *count = count.saturating_sub(1);
         }
-        let mut peers = round.answers.values().flat_map(|answer| &answer.peers);
+        let mut peers = round.answers.values().flat_map(|answer| {
+            let is_kin = nodes.get(answer.node).is_none_or(|it| !it.is_foreign);
+            answer.peers[..1 + usize::from(is_kin)].iter().flatten()
+        });
         nodes.alive().chain([nodes.own]).all(|node| lacking.get(&node) == Some(&0))
             && (round.is_farewell || nodes.lists_peers() && peers.all(|it| nodes.has_alive(*it)))
     }

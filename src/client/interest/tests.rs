@@ -63,11 +63,7 @@ fn a_roster_that_is_full_refuses_only_new_groups_and_gets_its_room_back() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(crate::seeded())]
 
     #[test]
     fn each_claimed_job_is_granted_to_its_first_claimant_however_often_it_is_claimed(

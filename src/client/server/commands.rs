@@ -11,6 +11,7 @@ use crate::client::group::Extent;
 use crate::client::interest::Published;
 use crate::client::parser::Command;
 use crate::client::refusal::{Cause, Refusal};
+use crate::client::resume::RESUME_SUBJECT;
 use crate::client::text::Headers;
 use crate::client::{Host, Wires, text};
 use crate::dedup::Key;
@@ -28,6 +29,7 @@ const JETSTREAM_ANSWER: &[u8] = br#"{"error":{"code":503,"err_code":10076,"descr
 enum Obstacle<'a> {
     Repeat,
     JetStream,
+    Resume,
     Refused(Refusal<'a>),
     /// Nothing has been done with it.
     Stop(Stop),
@@ -80,6 +82,7 @@ impl Server {
             Some(Obstacle::JetStream) => {
                 self.answer_jetstream(now, wires, stream, messages[group.len()].reply)
             }
+            Some(Obstacle::Resume) => self.resume(now, wires, stream, &messages[group.len()]),
             Some(Obstacle::Refused(refusal)) => self.refuse(now, wires, stream, refusal),
         }
         (group.len() + 1, outcome)
@@ -131,7 +134,8 @@ impl Server {
                 && !account.publish.denies(subject)
                 && connection.responses.as_mut().is_some_and(|it| it.allows(now, subject));
             if !is_allowed && !is_answer {
-                return Err(refused(Cause::Permission));
+                let is_resume = subject == RESUME_SUBJECT.as_bytes();
+                return Err(if is_resume { Obstacle::Resume } else { refused(Cause::Permission) });
             }
             if has_reply && subject.starts_with(b"$JS.") {
                 return Err(Obstacle::JetStream);
@@ -293,13 +297,17 @@ impl Server {
     ) {
         let text = refusal.record(&mut self.tally.drops);
         let line = error_line(&text);
+        self.log_refusal(stream, text);
+        self.say(now, wires, stream, &line);
+    }
+
+    pub(super) fn log_refusal(&mut self, stream: StreamId, reason: String) {
         if let Some(connection) =
             self.connections.get(stream).filter(|_| self.loggable_refusals > 0)
         {
             self.loggable_refusals -= 1;
             let (address, user) = (connection.profile.address, connection.profile.user.clone());
-            self.incidents.push(Incident { is_closed: false, address, user, reason: text });
+            self.incidents.push(Incident { is_closed: false, address, user, reason });
         }
-        self.say(now, wires, stream, &line);
     }
 }

@@ -7,6 +7,7 @@ mod input;
 mod jobs;
 mod login;
 mod output;
+mod playbacks;
 mod promise;
 mod retained;
 mod status;
@@ -24,13 +25,16 @@ use super::group::Stencil;
 use super::inlet::Inflow;
 use super::interest::{GroupId, Wheel};
 use super::outlet::{Outflow, Outlet};
+use super::playback::Source;
 use super::subscriptions::Subscriptions;
 use super::workers::Offload;
 use super::{Access, Bystanders, Config, Host, Pacer, Tally, Wires, Workers};
 use crate::budget::Budget;
+use crate::gossip::wants::Wants;
 use crate::io::StreamId;
 use crate::time::Tick;
 use login::Finished;
+use retained::Written;
 
 /// How often time-outs are looked for while there are clients.
 const SWEEP: Duration = Duration::from_millis(250);
@@ -59,6 +63,10 @@ pub struct Shared {
     pub bystanders: Bystanders,
     /// Where signatures and password hashes are worked out.
     pub workers: Arc<Workers>,
+    /// What playbacks draw on.
+    pub playbacks: Arc<Source>,
+    /// There is one if the node follows interest.
+    pub wants: Option<Wants>,
 }
 
 /// Something about a client that an operator should hear of.
@@ -100,6 +108,11 @@ pub struct Server {
     unconfirmed: Vec<StreamId>,
     /// The connections that are owed retained values, in the order of their turns.
     starting: VecDeque<StreamId>,
+    wake: Arc<dyn Fn() + Send + Sync>,
+    /// The playback whose turn is next, those of this turn, and room for what they are sent.
+    next_playback: u32,
+    due_playbacks: Vec<u32>,
+    written: Written,
     /// One of the lists of connections, while it is worked through.
     in_hand: Vec<StreamId>,
     incidents: Vec<Incident>,
@@ -127,10 +140,18 @@ impl Server {
             config: config.clone(),
             next_id: shard as u64 + 1,
             access,
-            offload: Offload::new(shared.workers.clone(), wake),
+            offload: Offload::new(shared.workers.clone(), wake.clone()),
+            wake,
+            next_playback: 0,
+            due_playbacks: Vec::new(),
+            written: Written::default(),
             connections: Connections::default(),
             closing: HashMap::default(),
-            subscriptions: Subscriptions::new(shared.budget.clone(), shared.shards),
+            subscriptions: Subscriptions::new(
+                shared.budget.clone(),
+                shared.shards,
+                shared.wants.clone(),
+            ),
             wheel: Wheel::default(),
             own_jobs: Vec::new(),
             stencil: Stencil::default(),
@@ -213,6 +234,9 @@ impl Server {
             self.take_finished(now, host);
             next = self.resume_publishers(now, host);
             self.resume_uploads(now, host.wires());
+        }
+        if !self.subscriptions.playbacks.is_empty() {
+            next = next.min(self.play(now, host.wires()));
         }
         next = next.min(self.feed_subscribers(now, host.wires()));
         if !self.starting.is_empty() && self.send_values(now, host.wires()) {

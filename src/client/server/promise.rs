@@ -6,25 +6,29 @@ use super::Server;
 use crate::client::config::OnGap;
 use crate::client::connection::Connection;
 use crate::client::end::End;
-use crate::client::interest::Roster;
+use crate::client::subscriptions::Subscriptions;
 use crate::client::{GAP_SUBJECT, Host, Wires};
 use crate::gossip::subject::RESERVED_PREFIX;
 use crate::gossip::{Gap, Message};
 use crate::io::StreamId;
 use crate::time::Tick;
 
-/// Whether a connection's subscriptions have had their retained values, and the whole node knows of
-/// its queue groups.
-fn is_subscribed(host: &mut impl Host, connection: &mut Connection, roster: &mut Roster) -> bool {
-    connection.has_joined_group = connection.has_joined_group && !host.announce(roster);
-    !connection.has_joined_group && connection.snapshots.is_empty()
+/// Whether a connection's subscriptions have had their retained values, the whole node knows of its
+/// queue groups, and its subjects are imported.
+fn is_subscribed(
+    host: &mut impl Host,
+    connection: &mut Connection,
+    all: &mut Subscriptions,
+) -> bool {
+    connection.has_joined_group = connection.has_joined_group && !host.announce(&mut all.roster);
+    !connection.has_joined_group && connection.snapshots.is_empty() && all.is_imported(connection)
 }
 
 impl Server {
     pub(super) fn handle_ping(&mut self, now: Tick, host: &mut impl Host, stream: StreamId) {
         let Some(connection) = self.connections.get(stream) else { return };
         if connection.pongs.is_empty() {
-            let is_subscribed = is_subscribed(host, connection, &mut self.subscriptions.roster);
+            let is_subscribed = is_subscribed(host, connection, &mut self.subscriptions);
             if host.is_accepted(&connection.producer) && is_subscribed {
                 return self.pong(now, host.wires(), stream);
             }
@@ -38,7 +42,7 @@ impl Server {
         let mut unconfirmed = std::mem::take(&mut self.unconfirmed);
         unconfirmed.retain(|&stream| {
             while let Some(connection) = self.connections.get(stream) {
-                let is_subscribed = is_subscribed(host, connection, &mut self.subscriptions.roster);
+                let is_subscribed = is_subscribed(host, connection, &mut self.subscriptions);
                 if !connection.pongs.pop(|producer| host.is_accepted(producer) && is_subscribed) {
                     return !connection.pongs.is_empty();
                 }

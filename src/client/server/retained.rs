@@ -17,14 +17,21 @@ const READS_IN_TURN: usize = 8;
 
 /// Messages for one subscription, written out.
 #[derive(Default)]
-struct Written {
-    lines: Vec<u8>,
+pub(super) struct Written {
+    pub lines: Vec<u8>,
     count: u64,
     size: u64,
 }
 
 impl Written {
-    fn push(&mut self, message: &Message<'_>, sid: &[u8], style: text::Headers) {
+    pub fn emptied(mut self) -> Self {
+        self.lines.clear();
+        self.lines.shrink_to(4 * READ_BYTES);
+        Self { lines: self.lines, ..Self::default() }
+    }
+
+    #[inline]
+    pub fn push(&mut self, message: &Message<'_>, sid: &[u8], style: text::Headers) {
         text::write_delivery(message, sid, style, &mut self.lines);
         (self.count, self.size) = (self.count + 1, self.size + message.size() as u64);
     }
@@ -51,21 +58,34 @@ impl Server {
             && let Some(stream) = self.starting.pop_front()
         {
             let connection = self.connections.get(stream).filter(|it| !it.snapshots.is_empty());
-            let Some(connection) = connection else {
+            if connection.is_none() {
                 reads += 1;
                 continue;
-            };
-            let waiting = connection.outlet.pending().max(wires.unsent(stream));
-            if waiting < slack.min(4 * READ_BYTES) && (waiting == 0 || !self.outflow.is_tight()) {
+            }
+            if self.has_room_for_more(wires, stream) {
                 self.read_values(now, wires, stream, slack.min(READ_BYTES));
                 (reads, passed) = (reads + 1, 0);
             } else {
-                wires.notify_drained(stream);
                 passed += 1;
             }
             self.starting.push_back(stream);
         }
         reads > 0
+    }
+
+    /// Whether a client has taken most of what it was sent. If not, a turn follows when it has.
+    pub(super) fn has_room_for_more(&mut self, wires: &mut impl Wires, stream: StreamId) -> bool {
+        let Some(connection) = self.connections.get(stream) else { return false };
+        let (waiting, slack) = (
+            connection.outlet.pending().max(wires.unsent(stream)),
+            Pacer::slack(self.config.client_max_pending.0),
+        );
+        let has_room =
+            waiting < slack.min(4 * READ_BYTES) && (waiting == 0 || !self.outflow.is_tight());
+        if !has_room {
+            wires.notify_drained(stream);
+        }
+        has_room
     }
 
     fn read_values(&mut self, now: Tick, wires: &mut impl Wires, stream: StreamId, bytes: usize) {
@@ -110,7 +130,13 @@ impl Server {
         }
     }
 
-    fn send_written(&mut self, now: Tick, wires: &mut impl Wires, id: u32, written: &Written) {
+    pub(super) fn send_written(
+        &mut self,
+        now: Tick,
+        wires: &mut impl Wires,
+        id: u32,
+        written: &Written,
+    ) {
         let (subscription, Written { lines, count, size }) =
             (&mut self.subscriptions.all[id], written);
         let stream = subscription.stream;
@@ -126,7 +152,7 @@ impl Server {
         if pressure == Pressure::Overflow {
             self.tally.drops.slow_consumer += count;
             self.end(wires, stream, End::SlowConsumer);
-        } else if subscription.delivered == subscription.limit {
+        } else if subscription.delivered >= subscription.limit {
             self.subscriptions.remove(connection, id);
         }
     }

@@ -1,9 +1,8 @@
 use proptest::prelude::*;
 use proptest::sample::select;
-use proptest::test_runner::RngSeed;
 
-use crate::client::index::Index;
 use crate::client::{fuzz, text};
+use crate::gossip::index::Index;
 use crate::gossip::subject;
 
 const FRAGMENTS: &[&[u8]] = &[
@@ -37,7 +36,7 @@ fn dotted(tokens: &'static [&'static str]) -> impl Strategy<Value = String> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(4222), ..ProptestConfig::default() })]
+    #![proptest_config(crate::seeded())]
 
     #[test]
     fn damaged_input_harms_nobody_else_however_it_is_cut_up(

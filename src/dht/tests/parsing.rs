@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::serving::Probe;
 use super::{address, host, name, small};
@@ -108,7 +107,7 @@ fn replies_may_mix_families_of_peers_but_a_ragged_node_list_counts_as_none() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(crate::seeded())]
 
     #[test]
     fn any_value_is_read_whole_and_no_part_of_it_is(value in value(), cut: prop::sample::Index) {

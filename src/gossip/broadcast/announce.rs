@@ -8,7 +8,7 @@ use super::scope::{Scope, Shared};
 use super::signal::Signal;
 use super::stream::Stream;
 use super::streams::{Slot, Streams};
-use super::{introduction, serve};
+use super::{gateways, introduction, serve};
 use crate::gossip::context::Context;
 use crate::gossip::link::frame::protocol;
 use crate::gossip::link::{Link, MAX_CONTROL};
@@ -46,6 +46,7 @@ impl Announcer {
 /// Announces the heads that have moved, as far as the budget goes. Children lose nothing, so
 /// announcements only matter when a tree breaks and need not keep pace with data.
 pub fn announce(cx: &mut Context, shared: &mut Shared, streams: &mut Streams) {
+    gateways::sift(cx, shared, streams);
     let end = shared.retention.extent().end;
     let traffic = end.saturating_sub(std::mem::replace(&mut shared.announcer.counted_to, end));
     let budget = traffic as f64 * cx.config.announce_share / HEAD_COST;
@@ -57,7 +58,7 @@ pub fn announce(cx: &mut Context, shared: &mut Shared, streams: &mut Streams) {
             // A child whose cursor is beyond the end is sent nothing, so it must hear like anybody else.
             let end = stream.log.end();
             if stream.children.cursor(peer, end).is_some_and(|cursor| cursor <= end) {
-                tell_left_out(scope, stream, peer);
+                stream.children.tell_left_out(&mut scope.shared.peers, slot, peer, end);
             } else if stream.tree.is_worth_telling(peer, end) {
                 tell_head(scope, stream, peer);
             }
@@ -67,16 +68,6 @@ pub fn announce(cx: &mut Context, shared: &mut Shared, streams: &mut Streams) {
     }
     let has_more = !shared.announcer.moved.is_empty();
     shared.announcer.due = has_more.then(|| cx.now + cx.config.announce_interval);
-}
-
-/// Has a filtering child told of the frames before its cursor that held nothing for it.
-pub fn tell_left_out(scope: &mut Scope<'_>, stream: &mut Stream, to: PeerIndex) {
-    if let Some(child) = stream.children.get_mut(to).filter(|child| child.left_out > 0)
-        && let Some(peer) = scope.shared.peers.wake(to)
-    {
-        let seqs = child.cursor - u64::from(std::mem::take(&mut child.left_out))..child.cursor;
-        peer.queues.resends.push(scope.cx, scope.tag.slot, seqs);
-    }
 }
 
 fn tell_head(scope: &mut Scope<'_>, stream: &mut Stream, to: PeerIndex) {

@@ -15,7 +15,7 @@ use super::{home_of, stream_id};
 use crate::gossip::border::Border;
 use crate::gossip::context::Context;
 use crate::gossip::message::leading_subject;
-use crate::gossip::{Denial, NodeId};
+use crate::gossip::{Denial, Message, NodeId, State};
 use crate::time::Tick;
 
 /// How often a grant's streams are counted afresh while it has too many.
@@ -82,8 +82,11 @@ impl Customs {
             | Signal::Prune
             | Signal::Want { .. }
             | Signal::Held { .. }
+            | Signal::Import { .. }
+            | Signal::Sync { .. }
+            | Signal::Synced(_)
             | Signal::Uptime(_) => return Some(signal),
-            Signal::Slow(_) | Signal::Intake(_) => return None,
+            Signal::Slow(_) | Signal::Intake(_) | Signal::History(_) => return None,
             _ if home.is_some_and(|home| home != border.home) => Denial::Stream,
             Signal::Introduce(it) => {
                 let sealed = Introduction { summary, is_partial: false, marks_replies: true, ..it };
@@ -99,6 +102,35 @@ impl Customs {
         cx.deny(grant, denial, &[]);
         None
     }
+}
+
+/// The numbers of a holder's retained messages that claim another cluster, or are beyond its quota.
+fn refused_values(cx: &mut Context, border: &Border, frame: &Frame<'_>) -> Vec<u64> {
+    let (mut refused, mut messages) = (Vec::new(), frame.messages());
+    let Some(grant) =
+        border.grant.as_ref().filter(|_| frame.header.piece.is_none_or(|it| it.index == 0))
+    else {
+        return refused;
+    };
+    // Of a message in pieces, what the first has stands for the whole.
+    let start = || {
+        Some(Message {
+            subject: leading_subject(frame.body)?,
+            payload: frame.body,
+            ..Message::default()
+        })
+    };
+    let mut start = frame.header.piece.and_then(|_| start());
+    while let Some(message) = messages.next().or_else(|| start.take()) {
+        let check = |state: &State| {
+            state.values().check_holder(&message, messages.stamp(), border.home, grant.max_stored)
+        };
+        if let Some(Err(denial)) = cx.state().filter(|_| messages.is_stamped()).map(check) {
+            cx.deny(grant, denial, message.subject);
+            refused.push(messages.number());
+        }
+    }
+    refused
 }
 
 /// A gateway's frame, with what may not come left out. `None` if it is over its quota.
@@ -119,6 +151,7 @@ pub fn check_frame<'a>(
         let places = size_of::<u64>() * usize::from(frame.header.span - 1);
         quota.charge(cx.now, (frame.bytes.len() + places) as u64);
     }
+    let unkept = refused_values(cx, border, &frame);
     let takes = |subject: &[u8]| border.may_publish(subject) && border.inward.takes(subject);
     // Without its first piece a message is never delivered, so the others need no check.
     let first = frame.header.piece.map(|piece| (piece.index == 0, leading_subject(frame.body)));
@@ -127,7 +160,7 @@ pub fn check_frame<'a>(
         None => frame.messages().all(|message| takes(message.subject)),
     };
     let is_sealed = border.grant.is_some();
-    if is_allowed && (!is_sealed || frame.extensions.is_empty()) {
+    if is_allowed && unkept.is_empty() && (!is_sealed || frame.extensions.is_empty()) {
         return Some(frame);
     }
     let mut judge = |subject: &[u8]| {
@@ -142,7 +175,7 @@ pub fn check_frame<'a>(
         judge(subject.unwrap_or_default());
     }
     selector.start(&frame);
-    selector.absorb(&frame, |_, message| judge(message.subject));
+    selector.absorb(&frame, |number, message| !unkept.contains(&number) && judge(message.subject));
     if is_sealed {
         selector.set_extensions(&[]);
     }

@@ -14,7 +14,7 @@ use super::stream::Stream;
 use super::streams::{LOOK_AHEAD, Slot, Streams};
 use crate::gossip::context::Context;
 use crate::gossip::replies::{self, Token};
-use crate::gossip::{Delivery, Gap, Position, Run, Subjects};
+use crate::gossip::{Delivery, Gap, Position, Run};
 use crate::time::Tick;
 
 /// Frames of one stream that are delivered before the next has its turn.
@@ -92,8 +92,46 @@ pub struct DeliveryQueue {
     notices: VecDeque<Gap>,
     /// Whether the subscribers have refused something since the queue was last empty.
     is_behind: bool,
-    /// Records whose subjects or reply subjects have been translated.
-    translated: Vec<u8>,
+    translation: Translation,
+    /// There is one while subscribers read retention by themselves.
+    pub news: Option<Box<News>>,
+}
+
+/// What those cannot tell from retention.
+#[derive(Default)]
+pub struct News {
+    /// The streams whose frontiers may have moved, and those that have been given another start.
+    pub stirred: Vec<Slot>,
+    pub restarted: Vec<Slot>,
+    pub notices: Vec<Gap>,
+}
+
+impl News {
+    pub fn clear(&mut self) {
+        self.stirred.clear();
+        self.restarted.clear();
+        self.notices.clear();
+    }
+}
+
+/// Room for records whose subjects or reply subjects have been translated.
+#[derive(Default)]
+pub struct Translation(Vec<u8>);
+
+impl Translation {
+    #[inline]
+    pub fn apply<'a>(
+        &'a mut self,
+        tokens: (Option<Token>, Option<Token>),
+        records: &'a [u8],
+        first_number: u64,
+    ) -> &'a [u8] {
+        if tokens == (None, None) {
+            records
+        } else {
+            replies::translate((records, first_number), tokens, &mut self.0)
+        }
+    }
 }
 
 impl DeliveryQueue {
@@ -142,6 +180,7 @@ impl DeliveryQueue {
         if gap.subjects.is_empty() {
             return;
         }
+        self.news.iter_mut().for_each(|news| news.notices.push(gap));
         if self.notices.len() < MAX_NOTICES {
             self.notices.push_back(gap);
         } else if let Some(last) = self.notices.back_mut() {
@@ -282,23 +321,19 @@ impl<F: FnMut(Delivery<'_>) -> bool> Round<'_, F> {
         if stream.log.get(stream.delivering.reader.seq()).is_some_and(|offset| offset < oldest) {
             stream.log.trim(&self.shared.retention);
         }
-        let (tag, home) = (&stream.tag, self.shared.home);
-        let tokens = (
-            (tag.marks_replies && tag.home != home).then(|| Token::of(tag.home)),
-            self.shared.is_partial(tag).then(|| Token::of(home)),
-        );
+        let tokens = self.shared.tokens(&stream.tag);
         for _ in 0..TURN {
             let (mut reader, view) =
                 (stream.delivering.reader, stream.view(self.cx.now, &self.shared.retention));
             let seq = reader.seq();
             let counters = &mut self.cx.counters.broadcast;
             match reader.next(view, self.scratch).filter(|_| stream.delivering.is_anchored) {
-                Some(Item::Records(mut records, held)) => {
-                    if tokens != (None, None) {
-                        let (first, out) =
-                            (held.frame.header.number, &mut self.shared.deliveries.translated);
-                        records = replies::translate((records, first), tokens, out);
-                    }
+                Some(Item::Records(records, held)) => {
+                    let records = self.shared.deliveries.translation.apply(
+                        tokens,
+                        records,
+                        held.frame.header.number,
+                    );
                     Self::offer(&mut self.take, Delivery::Run(run(&stream.tag, &held, records)))?;
                     counters.delivered_messages += u64::from(held.frame.header.count);
                     self.watch_subscribers(stream, seq);
@@ -318,27 +353,12 @@ impl<F: FnMut(Delivery<'_>) -> bool> Round<'_, F> {
 
     #[cold]
     fn report(&mut self, stream: &Stream, before: u64, missed: Option<u64>) -> Result<(), Refused> {
-        // Behind a filter, nobody can say how many of them would have passed it.
-        let is_partial = self.shared.is_partial(&stream.tag);
-        let (missed, mut subjects) = (missed.filter(|_| !is_partial), stream.coverage.subjects());
-        if is_partial {
-            subjects.merge(&replies::inboxes(&subjects));
-        }
-        if subjects.is_empty() && (is_partial || stream.coverage.is_sealed()) {
-            // A grant has kept out all that was lost.
-            return Ok(());
-        }
-        let gap = Gap {
-            origin: Some(stream.tag.origin),
-            missed,
-            subjects: if subjects.is_empty() { Subjects::all() } else { subjects },
-            resumes_at: Some(Position { stream: stream.tag.id, number: before }),
-        };
+        let Some(gap) = stream.gap(self.shared, before, missed) else { return Ok(()) };
         Self::offer(&mut self.take, Delivery::Gap(&gap))?;
         let counters = &mut self.cx.counters.broadcast;
         counters.gaps += 1;
         counters.missed_messages =
-            counters.missed_messages.saturating_add(missed.unwrap_or_default());
+            counters.missed_messages.saturating_add(gap.missed.unwrap_or_default());
         Ok(())
     }
 

@@ -1,16 +1,23 @@
 //! Passes each signal to the part that it concerns.
 
+use std::time::Duration;
+
 use super::peers::PeerIndex;
 use super::signal::{Missing, Signal};
 use super::streams::Slot;
 use super::writer::Store;
-use super::{Broadcast, introduction, serve};
+use super::{Birth, Broadcast, gateways, introduction, serve};
 use crate::gossip::context::Context;
 use crate::gossip::link::LinkId;
 use crate::gossip::wire;
 
+/// A longer history is passed on only if it is longer by this much.
+const HISTORY_STEP: Duration = Duration::from_millis(100);
+
 impl Broadcast {
-    pub fn handle_signals(&mut self, cx: &mut Context, link: LinkId, body: &[u8]) {
+    /// Returns whether the link must refuse the packets that were sent before this one.
+    pub fn handle_signals(&mut self, cx: &mut Context, link: LinkId, body: &[u8]) -> bool {
+        let mut refuses_stragglers = false;
         let (from, mut reader) = (self.shared.peers.of_link(link), wire::Reader(body));
         let holder = self.shared.peers.get(from).and_then(|peer| peer.holder()).cloned();
         while let Some(peer) = self.shared.peers.get_mut(from).filter(|_| !reader.is_empty()) {
@@ -29,6 +36,23 @@ impl Broadcast {
                     self.shared.peers.wake(from);
                 }
                 Some((_, Some(Signal::Intake(rate)))) => peer.intake = rate,
+                Some((_, Some(Signal::History(span)))) => {
+                    if span > self.history.age(cx.now) + HISTORY_STEP {
+                        self.history = Birth::new(cx.now, span);
+                        self.shared
+                            .peers
+                            .indices()
+                            .filter(|to| *to != from)
+                            .for_each(|to| self.tell_history(cx, to));
+                    }
+                }
+                Some((_, Some(signal @ (Signal::Import { .. } | Signal::Sync { .. })))) => {
+                    gateways::handle_wants(cx, &mut self.shared, &mut self.streams, from, &signal)
+                }
+                Some((_, Some(Signal::Synced(round)))) => {
+                    refuses_stragglers |=
+                        self.imports.as_mut().is_some_and(|it| it.excuse(from, Some(round)))
+                }
                 Some((id, Some(Signal::Introduce(introduction)))) => {
                     let state = (&mut self.shared, &mut self.streams);
                     introduction::handle(cx, state, self.started_at, (from, id), &introduction);
@@ -38,9 +62,13 @@ impl Broadcast {
                     None => self.handle_stray_signal(cx, from, id, signal),
                 },
                 Some((_, None)) => cx.counters.link_drops.unknown_frame += 1,
-                None => return cx.counters.broadcast_drops.malformed += 1,
+                None => {
+                    cx.counters.broadcast_drops.malformed += 1;
+                    break;
+                }
             }
         }
+        refuses_stragglers
     }
 
     fn handle_signal(&mut self, cx: &mut Context, from: PeerIndex, slot: Slot, signal: Signal<'_>) {
@@ -87,7 +115,10 @@ impl Broadcast {
                 serve::handle_want(scope, stream, from, seqs, (limit, lease))
             }
             Signal::Graft { .. } | Signal::Want { .. } => stream.tree.tell(scope, from),
-            Signal::Missing(missing) if !tag.is_own => stream.handle_missing(scope, from, &missing),
+            Signal::Missing(missing) if !tag.is_own => {
+                self.followers.handle_missing(scope, stream, from, &missing);
+                stream.handle_missing(scope, from, &missing)
+            }
             Signal::Confirm { seqs, insists } => {
                 self.custody.handle_confirm(scope, stream, from, seqs, insists)
             }
@@ -97,7 +128,7 @@ impl Broadcast {
                 self.publisher.acceptance.handle_held(scope, stream, from, &seqs, is_leaving);
                 self.custody.handle_held(tag.id, from, &seqs, is_leaving);
             }
-            Signal::Missing(_) | Signal::Introduce(_) | Signal::Uptime(_) | Signal::Intake(_) => {}
+            _ => {}
         }
         stream.settle(scope);
     }

@@ -213,7 +213,7 @@ impl Inlet<'_> {
         // A cluster's own streams must be whole, and a frame that is not new goes no further.
         let Some(border) = border.filter(|_| {
             stream.tag.home != self.shared.home
-                && stream.judge(&self.shared.retention, &frame.header) == Verdict::New
+                && stream.judge(cx.now, &self.shared.retention, &frame.header) == Verdict::New
         }) else {
             return self.admit(cx, link, slot, arrival, &frame);
         };
@@ -242,7 +242,7 @@ impl Inlet<'_> {
                 && stream.log.get(piece.first).is_none()
         });
         match (
-            stream.judge(&self.shared.retention, &frame.header),
+            stream.judge(cx.now, &self.shared.retention, &frame.header),
             self.screening.as_mut().filter(|_| !is_cut),
         ) {
             (Verdict::Duplicate, _) => return drops.duplicate += 1,

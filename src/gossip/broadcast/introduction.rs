@@ -49,7 +49,8 @@ pub fn compose<'a>(
         salt: stream.life.salt,
         is_partial: scope.is_partial()
             || scope.shared.peers.get(to).is_some_and(|it| it.filter(stream.tag.home).is_some()),
-        marks_replies: stream.tag.marks_replies,
+        marks_replies: stream.tag.marks_replies
+            || (scope.shared.is_filtering && stream.tag.home == scope.shared.home),
         age,
         life: stream.forget_at(scope.cx) - now,
         start,
@@ -76,8 +77,14 @@ pub fn handle(
     }
     let Some(stream) = streams.by_id(id).filter(|stream| !stream.tag.is_flood) else { return };
     if stream.tree.has_say(&stream.scope(cx, shared), from) || stream.tree.parent().is_none() {
+        let flags = (stream.tag.is_partial, stream.tag.marks_replies);
         stream.tag.is_partial |= introduction.is_partial;
         stream.tag.marks_replies |= introduction.marks_replies;
+        if flags != (stream.tag.is_partial, stream.tag.marks_replies)
+            && stream.tree.parent().is_some()
+        {
+            stream.tree.reintroduce(&mut stream.scope(cx, shared));
+        }
     }
     let scope = &mut stream.scope(cx, shared);
     let Some(aliases) = scope.shared.peers.get_mut(from).map(|peer| &mut peer.aliases) else {
@@ -177,5 +184,6 @@ fn begin(
     };
     stream.restart(Log::new(start, floor), start_number.unwrap_or_default(), repair, reader);
     stream.coverage.merge(introduction.summary);
+    scope.shared.deliveries.news.iter_mut().for_each(|news| news.restarted.push(stream.tag.slot));
     stream.repair.begin(scope, &stream.log, &stream.tree);
 }

@@ -191,6 +191,24 @@ impl Log {
         self.older.retain(|segment| !segment.offsets.is_empty());
     }
 
+    /// Forgets the frames before `end`, apart from those that `is_kept` holds for.
+    pub fn discard_before(
+        &mut self,
+        end: u64,
+        retention: &Retention,
+        is_kept: impl Fn(Offset) -> bool,
+    ) {
+        let start = self.next_entry(0).unwrap_or(self.end());
+        let old = std::mem::replace(self, Self::new(start, self.floor));
+        for segment in old.older.iter().chain([&old.newest]) {
+            let entries = (segment.start..).zip(segment.offsets.iter().copied());
+            for (seq, offset) in entries.filter(|(seq, offset)| *seq >= end || is_kept(*offset)) {
+                self.insert(seq..seq + 1, offset, retention);
+            }
+        }
+        self.insert(old.end()..old.end(), 0, retention);
+    }
+
     /// Gives back the memory of a burst that has left retention.
     pub fn shrink(&mut self) {
         let offsets = &mut self.newest.offsets;

@@ -13,9 +13,13 @@ mod custody;
 mod customs;
 mod delivery;
 mod dispatch;
+mod filtered;
+mod followers;
 pub(crate) mod frame;
 mod gate;
+mod gateways;
 mod hook;
+mod imports;
 mod inlet;
 mod introduction;
 mod lag;
@@ -25,6 +29,7 @@ mod pacer;
 mod peers;
 mod publisher;
 mod reader;
+mod recall;
 mod repair;
 mod retention;
 pub(crate) mod route;
@@ -32,11 +37,13 @@ mod scope;
 mod search;
 mod selector;
 mod serve;
+mod sieve;
 pub(crate) mod signal;
 mod stream;
 mod streams;
 #[cfg(test)]
 mod tests;
+mod track;
 mod tree;
 mod uplink;
 mod writer;
@@ -46,16 +53,18 @@ use std::time::Duration;
 use self::custody::Custody;
 use self::customs::Customs;
 use self::delivery::Round;
+use self::followers::{Followers, Standing};
 use self::hook::Screening;
 pub use self::hook::{Batch, Screen};
+use self::imports::Imports;
 use self::inlet::Inlet;
 use self::outlet::Outlet;
-use self::peers::Peer;
+use self::peers::{Peer, PeerIndex};
 pub use self::publisher::Producer;
 use self::publisher::Publisher;
 use self::reader::{Item, Reader, Scratch};
-pub(crate) use self::retention::Budget;
 use self::retention::Retention;
+pub(crate) use self::retention::{Birth, Budget};
 use self::scope::Shared;
 use self::selector::Selector;
 use self::signal::Signal;
@@ -64,9 +73,12 @@ pub(crate) use self::uplink::LaneRates;
 use self::uplink::Uplink;
 use self::writer::Store;
 use super::context::Context;
+use super::doorbell::Doorbells;
 use super::link::frame::Ticket;
 use super::link::{Link, LinkId};
-use super::{Delivery, Gap, LaneStatus, Profile, PublishError, Record, Role, Run, Subjects};
+use super::{
+    Delivery, Gap, LaneStatus, NodeId, Profile, PublishError, Record, Role, Run, Subjects,
+};
 use crate::time::Tick;
 
 pub(crate) struct Broadcast {
@@ -76,10 +88,16 @@ pub(crate) struct Broadcast {
     custody: Custody,
     customs: Customs,
     uplink: Uplink,
+    followers: Followers,
+    /// There is one if the node follows interest.
+    imports: Option<Box<Imports>>,
+    bell: (Doorbells, u8),
     screening: Option<Screening>,
     selector: Selector,
     scratch: Scratch,
     started_at: Tick,
+    /// Since when this node or others, one after another, have known every stream.
+    history: Birth,
     ticks: u32,
 }
 
@@ -98,45 +116,66 @@ impl Broadcast {
                 deliveries,
                 pacer,
                 home,
-                is_filtering,
+                is_filtering: is_filtering || profile.wants.is_some(),
+                is_narrow: profile.wants.is_some(),
+                follows: profile.wants.is_some(),
+                sieve: None,
                 is_held_up,
             },
             publisher: Publisher::default(),
             custody: Custody::default(),
             customs: Customs::default(),
             uplink: Uplink::new(cx.now, profile.lane_rates.clone(), lane),
+            followers: Followers::new(lane, profile.archive.clone()),
+            imports: profile.wants.clone().map(|wants| Imports::new(lane, wants).into()),
+            bell: (profile.archive.bells.clone(), lane),
             screening: profile.is_screened.then(Screening::default),
             selector: Selector::default(),
             scratch: Scratch::default(),
             started_at: cx.now,
+            history: Birth::new(cx.now, Duration::ZERO),
             ticks: 0,
         }
     }
 
     pub fn add_peer(&mut self, cx: &mut Context, id: LinkId, link: &Link) {
-        self.insert_peer(
-            cx,
-            Peer::new(
-                id,
-                link.peer.role,
-                home_of(&link.peer.cluster),
-                link.border.clone(),
-                link.opened_at,
-            ),
-        );
+        let (cluster, border) = (home_of(&link.peer.cluster), link.border.clone());
+        let mut peer = Peer::new(id, link.peer.role, cluster, border, link.opened_at);
+        peer.follows = link.hello.follows;
+        self.insert_peer(cx, peer);
     }
 
     fn insert_peer(&mut self, cx: &mut Context, peer: Peer) {
+        let border = peer.border.clone().filter(|border| border.is_filtered());
         let index = self.shared.peers.insert(cx.now, peer);
+        if let Some(border) = border {
+            self.shared.sieve.get_or_insert_default().add_peer(index, &border.outward);
+        }
         self.shared.peers.signal(cx, index, 0, &Signal::Uptime(cx.now - self.started_at));
+        self.tell_history(cx, index);
+        self.imports.iter_mut().for_each(|it| it.add_peer(cx, &mut self.shared.peers, index));
         for stream in self.streams.iter_mut().filter(|stream| stream.tag.is_flood) {
             stream.flood_to(&mut stream.scope(cx, &mut self.shared), index);
         }
     }
 
+    /// A cluster that has only a part of what others publish cannot vouch for the past to them.
+    fn tell_history(&mut self, cx: &mut Context, to: PeerIndex) {
+        if self.shared.peers.is_member(to) || !self.shared.is_filtering {
+            self.shared.peers.signal(cx, to, 0, &Signal::History(self.history.age(cx.now)));
+        }
+    }
+
+    /// From now on the node imports only some subjects.
+    pub fn start_filtering(&mut self) {
+        self.shared.is_filtering = true;
+    }
+
     pub fn remove_peer(&mut self, cx: &mut Context, link: LinkId) {
         let Some(index) = self.shared.peers.remove(cx.now, link) else { return };
         self.custody.remove_peer(index);
+        self.shared.sieve.iter_mut().for_each(|sieve| sieve.remove_peer(index));
+        self.imports.iter_mut().for_each(|imports| _ = imports.excuse(index, None));
         for stream in self.streams.iter_mut() {
             stream.remove_peer(&mut stream.scope(cx, &mut self.shared), index);
         }
@@ -197,6 +236,43 @@ impl Broadcast {
         self.custody.poll(cx, &mut self.shared, &mut self.streams);
     }
 
+    /// Serves the subscribers that read retention by themselves, and keeps the imports in step with
+    /// what is wanted. `is_linked` says that the lane has the peers that it needs.
+    #[inline]
+    pub fn serve_readers(
+        &mut self,
+        cx: &mut Context,
+        is_linked: impl FnOnce() -> bool,
+        knows: &dyn Fn(NodeId) -> Option<bool>,
+    ) {
+        let Self { shared, streams, followers, imports, .. } = self;
+        let is_rung = self.bell.0.answer(self.bell.1);
+        if is_rung {
+            followers.answer_bell(cx.now, shared);
+        }
+        if let Some(imports) = imports {
+            imports.is_due |= is_rung;
+            imports.poll(cx, shared, streams);
+        }
+        if !followers.is_empty() {
+            let wants = imports.as_ref().map_or(u64::MAX, |imports| imports.version);
+            let standing = Standing {
+                started_at: self.started_at,
+                history: self.history,
+                is_linked: is_linked(),
+                wants,
+                knows,
+            };
+            followers.poll(&mut Store { cx, shared, streams }, &standing);
+        }
+    }
+
+    /// Whether another thread has asked for a turn.
+    #[inline]
+    pub fn has_mail(&self) -> bool {
+        self.bell.0.is_rung(self.bell.1)
+    }
+
     /// Publishes what has waited for the links to send. Returns whether they have more to send now.
     #[inline]
     pub fn refill(&mut self, cx: &mut Context) -> bool {
@@ -211,7 +287,11 @@ impl Broadcast {
         publisher.schedule(&store);
     }
 
-    pub fn wake_links(&mut self, wake: impl FnMut(LinkId)) {
+    #[inline]
+    pub fn wake_links(&mut self, cx: &Context, wake: impl FnMut(LinkId)) {
+        if !self.shared.peers.unsifted.is_empty() {
+            gateways::sift(cx, &mut self.shared, &mut self.streams);
+        }
         self.shared.peers.drain_awake(wake);
     }
 
@@ -247,10 +327,14 @@ impl Broadcast {
     }
 
     pub fn poll_timeout(&self) -> Tick {
-        if self.shared.peers.has_awake() {
+        if self.shared.peers.has_awake() || self.has_mail() {
             return Tick::ZERO;
         }
-        let own = self.publisher.deadline().min(self.custody.deadline());
+        let own = self
+            .publisher
+            .deadline()
+            .min(self.custody.deadline())
+            .min(self.followers.deadline(&self.shared));
         self.shared.timers.next().min(self.shared.announcer.deadline()).min(own)
     }
 
@@ -270,7 +354,9 @@ impl Broadcast {
     pub fn tick(&mut self, cx: &mut Context) {
         let (publisher, mut store) = self.publishing(cx);
         publisher.protect(&mut store);
-        let Shared { retention, peers, pacer, deliveries, .. } = &mut self.shared;
+        let Shared { retention, peers, pacer, deliveries, sieve, .. } = &mut self.shared;
+        sieve.iter_mut().for_each(|sieve| sieve.expire(cx.now));
+        self.imports.iter().for_each(|imports| imports.tick(cx));
         retention.expire(cx.now);
         pacer.sample(cx);
         self.uplink.sample(cx, pacer.rate());

@@ -4,8 +4,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::announce::tell_left_out;
-use super::frame::{Frame, Preamble, subjects_extension};
+use super::frame::{Frame, Preamble};
 use super::peers::{Extent, PeerIndex};
 use super::retention::{Arrival, Held};
 use super::route::mix;
@@ -20,7 +19,7 @@ use super::uplink::Uplink;
 use crate::gossip::context::Context;
 use crate::gossip::link::Source;
 use crate::gossip::link::frame::{Ticket, Writer};
-use crate::gossip::message::leading_subject;
+
 use crate::time::Tick;
 
 /// Broadcast, as one link draws on it.
@@ -70,7 +69,13 @@ impl Source for Outlet<'_> {
 
 /// Adds one frame of a stream to a packet, in an envelope of its own.
 #[inline]
-fn push(cx: &mut Context, packet: &mut Writer<'_>, tag: &Tag, frame: &Frame<'_>, arrival: Arrival) {
+pub fn push(
+    cx: &mut Context,
+    packet: &mut Writer<'_>,
+    tag: &Tag,
+    frame: &Frame<'_>,
+    arrival: Arrival,
+) {
     let age = arrival.age_at(cx.now);
     let preamble = if tag.is_flood {
         Preamble::flood(tag.id, tag.origin, tag.home, arrival.ttl, age, frame)
@@ -156,6 +161,19 @@ impl Outlet<'_> {
         let Shared { retention, peers, .. } = &*scope.shared;
         let next = match stream.log.get(cursor).and_then(|offset| retention.unexpired(now, offset))
         {
+            _ if stream.children.get_mut(to).is_some_and(|it| it.has_to_be_told(end)) => {
+                Sending {
+                    scope,
+                    stream,
+                    to,
+                    packet,
+                    selector: self.selector,
+                    is_cursor: true,
+                    is_charged: true,
+                }
+                .send_left_out();
+                cursor
+            }
             _ if cursor >= end => cursor,
             Some(held) => {
                 let intake = peers.get(to).map_or(0, |peer| peer.intake);
@@ -190,8 +208,10 @@ impl Outlet<'_> {
         else {
             return;
         };
-        (child.cursor, child.is_ready) = (next, next < end);
-        if next < end {
+        child.cursor = next;
+        child.is_ready = next < end || child.has_to_be_told(end);
+        child.is_due &= child.is_ready;
+        if child.is_ready {
             peer.queues.ready.push_back(slot);
         } else if next == end {
             stream.children.catch_up(to, peer.filter(stream.tag.home).is_none());
@@ -251,7 +271,15 @@ fn pass_absent(scope: &mut Scope<'_>, stream: &mut Stream, to: PeerIndex, cursor
     let has_fallen = stream.log.get(cursor).is_some() || cursor < stream.log.floor().0;
     let (next, absence) = serve::absence(scope, stream, cursor)
         .map_or((cursor + 1, Absence::Sought), |(next, why)| (next.min(end), why));
-    tell_left_out(scope, stream, to);
+    if let Some(child) = stream.children.get_mut(to).filter(|child| child.left_out > 0)
+        && let Some(peer) = scope.shared.peers.wake(to)
+    {
+        peer.queues.resends.push(
+            scope.cx,
+            scope.tag.slot,
+            cursor - std::mem::take(&mut child.left_out)..cursor,
+        );
+    }
     if scope.tag.is_flood {
         scope.cx.counters.broadcast_drops.shed += if has_fallen { next - cursor } else { 0 };
         return next;
@@ -289,13 +317,13 @@ fn pass_absent(scope: &mut Scope<'_>, stream: &mut Stream, to: PeerIndex, cursor
 }
 
 /// The sending of one stream's frames to one peer.
-struct Sending<'a, 'b, 'c> {
-    scope: &'a mut Scope<'b>,
-    stream: &'a mut Stream,
-    to: PeerIndex,
-    packet: &'a mut Writer<'c>,
-    selector: &'a mut Selector,
-    is_cursor: bool,
+pub struct Sending<'a, 'b, 'c> {
+    pub scope: &'a mut Scope<'b>,
+    pub stream: &'a mut Stream,
+    pub to: PeerIndex,
+    pub packet: &'a mut Writer<'c>,
+    pub selector: &'a mut Selector,
+    pub is_cursor: bool,
     /// What a link has lost is sent again at no charge to the peer's budget.
     is_charged: bool,
 }
@@ -327,112 +355,18 @@ impl Sending<'_, '_, '_> {
     }
 
     #[inline]
-    fn charge(&mut self, len: usize) {
+    pub fn charge(&mut self, len: usize) {
         let Shared { peers, retention, .. } = &mut *self.scope.shared;
         if let Some(peer) = peers.get_mut(self.to).filter(|_| self.is_charged) {
             peer.charge(retention, len);
         }
-    }
-
-    /// Merges frames into one that holds what the peer's cluster imports. Frames with nothing for it
-    /// wait to ride along with the next that has, or with the next announcement.
-    fn send_filtered(mut self, seqs: Range<u64>) -> u64 {
-        let child = self.stream.children.get_mut(self.to).filter(|_| self.is_cursor);
-        let waiting = child.map_or(0, |child| std::mem::take(&mut child.left_out).into());
-        let Scope { cx, shared, tag } = &mut *self.scope;
-        let (log, selector, now) = (&self.stream.log, &mut *self.selector, cx.now);
-        let filter = shared.peers.get(self.to).and_then(|peer| peer.filter(tag.home));
-        let holder = shared.peers.get(self.to).and_then(|peer| peer.holder());
-        let takes = |subject: &[u8]| filter.is_none_or(|filter| filter.takes(subject));
-        let held_at = |seq| shared.retention.unexpired(now, log.get(seq)?);
-        let is_wanted_piece = |held: &Held<'_>| {
-            let first =
-                held.frame.header.piece.map(|piece| log.held(piece.first, &shared.retention));
-            first.is_some_and(|first| {
-                let first = first.filter(|it| it.frame.header.piece.is_some());
-                first.and_then(|it| leading_subject(it.frame.body)).map_or(holder.is_none(), takes)
-            })
-        };
-
-        let mut last = (waiting > 0)
-            .then(|| held_at(seqs.start - waiting).zip(held_at(seqs.start - 1)))
-            .flatten()
-            .and_then(|(first, last)| {
-                selector.start(&first.frame);
-                selector.absorb(&last.frame, |_, _| false).then_some(last.arrival)
-            });
-        let (mut seq, mut counted) = (seqs.start, 0);
-        while let Some(held) = held_at(seq).filter(|_| seq < seqs.end) {
-            let is_barred = tag.is_flood && !floods_to(cx, shared, tag, self.to, &held);
-            // Nothing says whether the holder of a grant may read a piece whose first is not here.
-            let unknown = held.frame.header.piece.filter(|piece| {
-                holder.is_some() && log.held(piece.first, &shared.retention).is_none()
-            });
-            if is_barred || (last.is_some() && (unknown.is_some() || is_wanted_piece(&held))) {
-                break;
-            }
-            if let Some(piece) = unknown {
-                if tag.is_flood || piece.first < self.stream.repair.frontier() {
-                    selector.start_blank(&held.frame);
-                    let blank = selector.finish().into_iter();
-                    blank.for_each(|frame| push(cx, self.packet, tag, &frame, held.arrival));
-                }
-                return seq + 1;
-            }
-            if is_wanted_piece(&held) {
-                cx.counters.broadcast.forwarded_messages += u64::from(held.frame.header.count);
-                push(cx, self.packet, tag, &held.frame, held.arrival);
-                let len = held.frame.bytes.len();
-                self.charge(len);
-                return seq + 1;
-            }
-            if last.is_none() {
-                selector.start(&held.frame);
-            }
-            let mut verdict = None;
-            let is_absorbed = selector.absorb(&held.frame, |_, message| {
-                // Most messages repeat the subject before them.
-                verdict = verdict.filter(|(subject, _)| *subject == message.subject);
-                verdict.get_or_insert_with(|| (message.subject, takes(message.subject))).1
-            });
-            if !is_absorbed {
-                break;
-            }
-            counted += u64::from(held.frame.header.count);
-            (seq, last) = (held.frame.header.end().seq, Some(held.arrival));
-            if tag.is_flood && selector.kept() > 0 {
-                break;
-            }
-        }
-        if let Some(border) = holder.filter(|_| selector.is_announcement()) {
-            let clipped = border.clip(&self.stream.coverage.subjects());
-            selector.set_extensions(&subjects_extension(clipped.as_bytes()));
-        }
-        let kept = selector.kept();
-        let Some(arrival) = last else { return seqs.start + 1 };
-        cx.counters.broadcast.filtered_messages += counted.saturating_sub(kept);
-        if self.is_cursor && selector.is_empty() && seq >= seqs.end {
-            let span = selector.span();
-            self.stream
-                .children
-                .get_mut(self.to)
-                .into_iter()
-                .for_each(|child| child.left_out = span);
-            shared.announcer.note(cx, self.stream);
-        } else if let Some(frame) = selector.finish() {
-            cx.counters.broadcast.forwarded_messages += kept;
-            push(cx, self.packet, tag, &frame, arrival);
-            let len = frame.bytes.len();
-            self.charge(len);
-        }
-        seq
     }
 }
 
 /// Whether a flooded frame goes to a peer: never back, not past its TTL, and within the fanout. All
 /// pieces of a message draw the same lot, so they go the same way.
 #[inline]
-fn floods_to(cx: &Context, shared: &Shared, tag: &Tag, to: PeerIndex, held: &Held<'_>) -> bool {
+pub fn floods_to(cx: &Context, shared: &Shared, tag: &Tag, to: PeerIndex, held: &Held<'_>) -> bool {
     let is_member = |peer| shared.peers.is_member(peer);
     let message = mix(u64::from(cx.id.prefix()) ^ tag.id ^ mix(held.frame.header.number));
     let lot = |peer: PeerIndex| mix(message ^ u64::from(peer.0));

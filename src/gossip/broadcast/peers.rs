@@ -121,6 +121,8 @@ pub struct Peer {
     /// A hash of its cluster's name.
     pub cluster: u32,
     pub border: Option<Arc<Border>>,
+    /// Whether it follows interest, through gateways of its own.
+    pub follows: bool,
     pub rtt: Duration,
     linked_at: Tick,
     /// How long it had run when the link's handshake ended, or a little more.
@@ -154,6 +156,7 @@ impl Peer {
             role,
             cluster,
             border,
+            follows: false,
             rtt: Duration::ZERO,
             linked_at,
             uptime: None,
@@ -221,6 +224,8 @@ pub struct Peers {
     keeping_up: PeerSet,
     /// The extent that is still growing, and whom it is for.
     open: Option<(PeerSet, Extent)>,
+    /// The streams with new frames that children with filters may want.
+    pub unsifted: Vec<Slot>,
     pub members: usize,
     /// When a member last came or went.
     pub changed_at: Option<Tick>,
@@ -315,7 +320,7 @@ impl Peers {
     }
 
     pub fn has_awake(&self) -> bool {
-        !self.awake.is_empty() || self.open.is_some()
+        !self.awake.is_empty() || self.open.is_some() || !self.unsifted.is_empty()
     }
 
     pub fn drain_awake(&mut self, mut wake: impl FnMut(LinkId)) {

@@ -59,6 +59,16 @@ impl Reader {
         Self { seq: start, number, has_skipped, has_gone_back, start, since, reported_at: None }
     }
 
+    /// One that reads the frame at `mark`, even if it ends a message that began before.
+    pub fn at(mark: Mark) -> Self {
+        Self { start: 0, ..Self::new(mark.seq, Some(mark.number), None) }
+    }
+
+    /// The next message, if that is known.
+    pub fn number(&self) -> Option<u64> {
+        self.number
+    }
+
     #[inline]
     pub fn seq(&self) -> u64 {
         self.seq

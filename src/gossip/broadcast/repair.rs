@@ -71,6 +71,16 @@ impl Repair {
         self.lost_tail.as_deref().copied()
     }
 
+    /// How far peers have said that the stream went, in frames that they cannot send.
+    pub fn claimed_end(&self) -> u64 {
+        let claims = self
+            .search
+            .iter()
+            .filter_map(|it| it.claim)
+            .chain(self.lost_tail().map(|(tail, _)| tail));
+        claims.map(|claim| claim.end.seq).max().unwrap_or(0)
+    }
+
     pub fn deadline(&self) -> Tick {
         self.search.as_ref().map_or(Tick::NEVER, |search| search.due)
     }
@@ -153,6 +163,11 @@ impl Repair {
     fn begin_at(&mut self, now: Tick, log: &Log, start: u64) {
         (self.start, self.intact_from, self.frontier) = (start, start, log.next_hole(start));
         self.search.iter_mut().for_each(|search| search.rewind(now));
+    }
+
+    /// Counts the frames before `seq` as never had.
+    pub fn disown(&mut self, seq: u64) {
+        (self.start, self.intact_from) = (self.start.max(seq), self.intact_from.max(seq));
     }
 
     /// Goes back in growing steps until it meets a frame that is older than `owed`.

@@ -82,7 +82,7 @@ impl Arrival {
 }
 
 /// A time by which something had been published. It may lie before this node's clock began.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Birth(i64);
 
 impl Birth {
@@ -312,6 +312,13 @@ impl Retention {
     #[inline]
     pub fn get(&self, offset: Offset) -> Option<Held<'_>> {
         Some(Held { frame: self.frame(offset)?, offset, arrival: self.arrival(offset)? })
+    }
+
+    /// All frames from `offset` on, a block's at a time.
+    pub fn frames_from(&self, offset: Offset) -> impl Iterator<Item = &[u8]> {
+        let next_block = |at: &Offset| Some((at | (BLOCK_LEN as u64 - 1)) + 1);
+        let starts = std::iter::successors(Some(offset.max(self.start)), next_block);
+        starts.take_while(|at| *at < self.extent().end).filter_map(|at| self.bytes_at(at))
     }
 
     /// A frame that may still be sent. Blocks go whole, so one may be held for longer than that.

@@ -5,10 +5,12 @@ use super::delivery::DeliveryQueue;
 use super::pacer::Pacer;
 use super::peers::{PeerIndex, Peers};
 use super::retention::Retention;
+use super::sieve::Sieve;
 use super::signal::Signal;
 use super::streams::{Slot, Timers};
 use crate::gossip::NodeId;
 use crate::gossip::context::Context;
+use crate::gossip::replies::Token;
 
 pub struct Shared {
     pub retention: Retention,
@@ -20,11 +22,25 @@ pub struct Shared {
     /// A hash of this cluster's name, and whether the cluster imports only some subjects.
     pub home: u32,
     pub is_filtering: bool,
+    /// Whether the node follows interest, and whether it may hold imports that were filtered so.
+    pub follows: bool,
+    pub is_narrow: bool,
+    /// There is one from the first peer that has a filter.
+    pub sieve: Option<Box<Sieve>>,
     /// Whether frames wait at the validation hook, so that no peer is to blame for what is missing.
     pub is_held_up: bool,
 }
 
 impl Shared {
+    /// What marks the reply subjects of a stream as it is delivered here, and what its subjects lose.
+    #[inline]
+    pub fn tokens(&self, tag: &Tag) -> (Option<Token>, Option<Token>) {
+        (
+            (tag.marks_replies && tag.home != self.home).then(|| Token::of(tag.home)),
+            self.is_partial(tag).then(|| Token::of(self.home)),
+        )
+    }
+
     #[inline]
     pub fn is_partial(&self, tag: &Tag) -> bool {
         (self.is_filtering || tag.is_partial) && tag.home != self.home
@@ -67,6 +83,9 @@ impl Scope<'_> {
     /// let in, if it is to go back. Under a grant it passes on only its own.
     pub fn may_export(&self, to: PeerIndex) -> bool {
         let Some(peer) = self.shared.peers.get(to) else { return false };
+        if peer.border.is_none() && self.shared.follows && self.tag.home != self.shared.home {
+            return !self.shared.is_narrow && !peer.follows;
+        }
         peer.border.as_ref().is_none_or(|border| {
             let is_return = border.grant.is_some() && self.tag.home == border.home;
             let is_transit = border.is_grantor && self.tag.home != self.shared.home;

@@ -114,7 +114,7 @@ pub struct Search {
 }
 
 /// The peers that may have frame `seq`, or be able to get it.
-fn sources<'a>(
+pub fn sources<'a>(
     scope: &'a Scope<'_>,
     tree: &'a Tree,
     seq: u64,
@@ -318,8 +318,13 @@ impl Search {
 
         let own_lease = SEARCH_ROUNDS * patience(scope, tree.parent());
         let (demand, until) = self.demand.clone().unwrap_or_default();
-        let for_others =
-            log.holes(demand.start..demand.end.min(frontier)).map(|seqs| (seqs, until - now));
+        // What has expired somewhere comes last, or the rest would be fetched at the pace of its time-outs.
+        let end = demand.end.min(frontier);
+        let expired = self.evidence.expired.min(end).max(demand.start);
+        let for_others = log
+            .holes(expired..end)
+            .chain(log.holes(demand.start..expired.min(end)))
+            .map(|seqs| (seqs, until - now));
         // Newer holes are left to the links, which are resending them already.
         let is_old = |seqs: &Range<u64>| {
             let follower = log.held(seqs.end, &scope.shared.retention);

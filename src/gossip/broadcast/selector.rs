@@ -1,8 +1,8 @@
 //! Rebuilds frames with some of their messages left out, keeping every message's number.
 
-use super::frame::{Frame, Header, max_body};
-use crate::gossip::Message;
+use super::frame::{Frame, Header, Mark, max_body};
 use crate::gossip::message::Selection;
+use crate::gossip::{Message, Messages};
 
 /// Merges consecutive frames of one stream into one.
 #[derive(Default)]
@@ -25,6 +25,44 @@ impl Selector {
         (self.next_number, self.kept) = (first.header.number, 0);
     }
 
+    /// The span and count that the frame would have if it ended at `end`, if it can.
+    #[inline]
+    fn reach(&self, end: Mark) -> Option<(u8, u16)> {
+        let span = end.seq.checked_sub(self.header.seq).and_then(|span| u8::try_from(span).ok());
+        span.zip(
+            end.number.checked_sub(self.header.number).and_then(|count| u16::try_from(count).ok()),
+        )
+    }
+
+    /// Extends the frame to `end` with some records, each given with its number. Returns false, and
+    /// changes nothing, if that does not fit.
+    #[inline]
+    pub fn extend<'a>(
+        &mut self,
+        end: Mark,
+        has_values: bool,
+        records: impl IntoIterator<Item = (u64, &'a [u8])>,
+    ) -> bool {
+        let Some(reach) = self.reach(end) else { return false };
+        let (before, mut kept, mut selection) =
+            (self.records.len(), 0, Selection::new(self.next_number));
+        for (number, record) in records {
+            let mut reader = Messages::new(record, number);
+            if reader.next().is_some() && number >= selection.next_number() {
+                selection.keep(&reader, &mut self.records);
+                kept += 1;
+            }
+        }
+        if self.records.len() > max_body(true) {
+            self.records.truncate(before);
+            return false;
+        }
+        (self.next_number, self.kept) = (selection.next_number(), self.kept + kept);
+        (self.header.span, self.header.count) = reach;
+        self.header.has_values |= has_values;
+        true
+    }
+
     /// Extends the frame through `frame`, with the messages for which `keep` holds. It is given each
     /// with its number, and is not asked about a piece. Returns false, and changes nothing, if that
     /// does not fit; it always fits a frame that has just been started.
@@ -34,12 +72,10 @@ impl Selector {
         mut keep: impl FnMut(u64, &Message<'a>) -> bool,
     ) -> bool {
         let (end, is_first) = (frame.header.end(), self.header.span == 0);
-        let span = end.seq.checked_sub(self.header.seq).and_then(|span| u8::try_from(span).ok());
-        let count =
-            end.number.checked_sub(self.header.number).and_then(|count| u16::try_from(count).ok());
+
         // Extensions belong to their own frame, which is passed on for their sake.
         let is_plain = self.extensions.is_empty() && frame.extensions.is_empty();
-        let Some((span, count)) = span.zip(count).filter(|_| is_first || is_plain) else {
+        let Some((span, count)) = self.reach(end).filter(|_| is_first || is_plain) else {
             return false;
         };
 

@@ -24,6 +24,10 @@ mod tag {
     pub const HELD: u8 = 10;
     pub const UPTIME: u8 = 11;
     pub const INTAKE: u8 = 12;
+    pub const HISTORY: u8 = 13;
+    pub const IMPORT: u8 = 14;
+    pub const SYNC: u8 = 15;
+    pub const SYNCED: u8 = 16;
 }
 
 /// A stream's summary of subjects, and the frame up to which the sender knows it to be complete.
@@ -143,6 +147,22 @@ pub enum Signal<'a> {
     Uptime(Duration),
     /// About no stream: the bytes a second that the sender takes in, while frames reach it late.
     Intake(u64),
+    /// About no stream: how long the sender and its forerunners have known every stream.
+    History(Duration),
+    /// About no stream: a leaf that follows interest has begun or ceased to want a pattern.
+    Import {
+        pattern: &'a [u8],
+        is_wanted: bool,
+    },
+    /// From here on, send only what is wanted, or all that is imported. If it `rewinds`, that holds
+    /// also for the frames that have been judged already and not sent.
+    Sync {
+        round: u64,
+        is_narrow: bool,
+        rewinds: bool,
+    },
+    /// The answer, with that round.
+    Synced(u64),
 }
 
 type Fields = SmallVec<[u8; 384]>;
@@ -301,6 +321,24 @@ impl<'a> Signal<'a> {
                 out.put_varint(*rate);
                 tag::INTAKE
             }
+            Self::History(span) => {
+                out.put_millis(*span);
+                tag::HISTORY
+            }
+            Self::Import { pattern, is_wanted } => {
+                out.put(&[(*is_wanted).into()]);
+                out.put_bytes(pattern);
+                tag::IMPORT
+            }
+            Self::Sync { round, is_narrow, rewinds } => {
+                out.put_varint(*round);
+                out.put(&[(*is_narrow).into(), (*rewinds).into()]);
+                tag::SYNC
+            }
+            Self::Synced(round) => {
+                out.put_varint(*round);
+                tag::SYNCED
+            }
         }
     }
 
@@ -344,6 +382,14 @@ impl<'a> Signal<'a> {
             tag::HELD => Self::Held { seqs: range(reader)?, is_leaving: reader.u8()? != 0 },
             tag::UPTIME => Self::Uptime(reader.millis()?),
             tag::INTAKE => Self::Intake(reader.varint()?),
+            tag::HISTORY => Self::History(reader.millis()?),
+            tag::IMPORT => Self::Import { is_wanted: reader.u8()? != 0, pattern: reader.bytes()? },
+            tag::SYNC => Self::Sync {
+                round: reader.varint()?,
+                is_narrow: reader.u8()? != 0,
+                rewinds: reader.u8()? != 0,
+            },
+            tag::SYNCED => Self::Synced(reader.varint()?),
             _ => return Some((stream, None)),
         };
         Some((stream, Some(signal)))

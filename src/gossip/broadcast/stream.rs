@@ -18,7 +18,7 @@ use super::scope::{Scope, Shared, Tag};
 use super::signal::{Absence, Hint, Missing, Predecessor, Signal, Summary};
 use super::tree::Tree;
 use crate::gossip::context::Context;
-use crate::gossip::{Gap, Subjects};
+use crate::gossip::{Gap, Position, Subjects, replies};
 use crate::time::Tick;
 
 /// How far before a flood's first frame others may still be new.
@@ -45,6 +45,8 @@ pub struct Life {
     pub predecessor: Option<Predecessor>,
     /// What its id was made from.
     pub salt: u64,
+    /// Until when frames from behind the frontier are wanted by a subscriber here.
+    pub recalled_until: Tick,
 }
 
 impl Life {
@@ -57,6 +59,7 @@ impl Life {
             kept_until,
             predecessor,
             salt: 0,
+            recalled_until: Tick::ZERO,
         }
     }
 }
@@ -167,6 +170,52 @@ impl Stream {
         Gap { subjects, ..Gap::unknown(Some(self.tag.origin)) }
     }
 
+    /// Covers what it has carried, as subscribers here see it.
+    pub fn subjects(&self, shared: &Shared) -> Subjects {
+        let (mut subjects, is_partial) = (self.coverage.subjects(), shared.is_partial(&self.tag));
+        if is_partial {
+            subjects.merge(&replies::inboxes(&subjects));
+        }
+        // It is rightly empty where a grant has kept everything out.
+        if subjects.is_empty() && !is_partial && !self.coverage.is_sealed() {
+            Subjects::all()
+        } else {
+            subjects
+        }
+    }
+
+    /// Notice of the messages before number `before`, unless none of them could have come here.
+    #[cold]
+    pub fn gap(&self, shared: &Shared, before: u64, missed: Option<u64>) -> Option<Gap> {
+        Some(self.subjects(shared)).filter(|subjects| !subjects.is_empty()).map(|subjects| Gap {
+            origin: Some(self.tag.origin),
+            // Behind a filter, nobody can say how many of them would have passed it.
+            missed: missed.filter(|_| !shared.is_partial(&self.tag)),
+            subjects,
+            resumes_at: Some(Position { stream: self.tag.id, number: before }),
+        })
+    }
+
+    pub fn has_had_frames(&self) -> bool {
+        self.last_frame_at.is_some()
+    }
+
+    /// Forgets the frames before `end` as if they had never come, once they have been delivered, and says
+    /// whether it has. Pieces stay, since no filter changes them and their message may be unfinished.
+    pub fn discard_before(&mut self, retention: &Retention, end: u64) -> bool {
+        let end = end.min(self.log.end());
+        let is_delivered = self.repair.start().is_some()
+            && self.repair.frontier() >= end
+            && self.delivering.has_reached(end, None);
+        if is_delivered {
+            self.log.discard_before(end, retention, |at| {
+                retention.frame(at).is_some_and(|it| it.header.piece.is_some())
+            });
+            self.repair.disown(end);
+        }
+        is_delivered
+    }
+
     /// A time by which all frames before `seq` had been published.
     pub fn birth_before(&self, retention: &Retention, seq: u64) -> Birth {
         let next = self.log.next_entry(seq.saturating_sub(1)).and_then(|seq| self.log.get(seq));
@@ -264,7 +313,7 @@ impl Stream {
     }
 
     /// Whether a frame from a peer brings anything that is wanted here.
-    pub fn judge(&self, retention: &Retention, header: &Header) -> Verdict {
+    pub fn judge(&self, now: Tick, retention: &Retention, header: &Header) -> Verdict {
         let mut seqs = header.seqs();
         if self.tag.is_flood {
             // Merged floods hold messages only in their last place, so that alone tells a repeat.
@@ -277,7 +326,10 @@ impl Stream {
             if self.tag.is_flood { self.log.floor().0 } else { self.repair.frontier() };
         if self.tag.is_own || seqs.clone().all(is_held) {
             Verdict::Duplicate
-        } else if seqs.end <= oldest_wanted && !self.repair.is_in_demand(&seqs) {
+        } else if seqs.end <= oldest_wanted
+            && !self.repair.is_in_demand(&seqs)
+            && self.life.recalled_until <= now
+        {
             Verdict::TooOld
         } else if self.log.has_room_for(header.seq) {
             Verdict::New
@@ -327,6 +379,7 @@ impl Stream {
         if let Some(patterns) = frame.subjects() {
             self.coverage.merge(Summary { patterns, covers: 0 });
         }
+        let claimed_end = self.repair.claimed_end();
         self.repair.handle_frame(
             scope,
             (&self.log, &self.tree),
@@ -334,6 +387,14 @@ impl Stream {
             arrival.birth(),
             is_late,
         );
+        if claimed_end > self.repair.claimed_end().max(self.log.end()) {
+            // The frame may only seem to refute them, having spent long on a slow line.
+            for peer in
+                scope.shared.peers.indices().filter(|it| self.tree.edge(*it).alias.is_some())
+            {
+                scope.signal(peer, Signal::Ask);
+            }
+        }
         self.settle(scope);
     }
 
@@ -391,6 +452,7 @@ impl Stream {
         if self.tag.is_flood || self.tag.is_own {
             return;
         }
+        scope.shared.deliveries.news.iter_mut().for_each(|news| news.stirred.push(self.tag.slot));
         self.tree.handle_timeout(scope, self.log.end());
         let owed = self.delivering.since().map_or(Duration::MAX, |since| scope.cx.now - since);
         let head = self.head();

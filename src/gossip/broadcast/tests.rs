@@ -170,11 +170,7 @@ fn what_was_reported_lost_is_delivered_only_if_it_was_published_after_the_report
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(crate::seeded())]
 
     #[test]
     fn a_frame_reads_back_as_it_was_written(

@@ -183,6 +183,12 @@ impl Tree {
         }
     }
 
+    /// Introduces the stream to every peer afresh.
+    pub fn reintroduce(&mut self, scope: &mut Scope<'_>) {
+        self.edges.iter_mut().for_each(|edge| edge.is_introduced = false);
+        self.spread_news(scope);
+    }
+
     /// The route that this node would have through a peer.
     fn route_through(&self, scope: &Scope<'_>, peer: PeerIndex) -> Route {
         let theirs = self.edge(peer).route;
@@ -279,6 +285,10 @@ impl Tree {
         let falling_for = self.falling_since.map_or(Duration::ZERO, |since| scope.cx.now - since);
         scope.signal(parent, Signal::Graft { from: held, falling_for });
         scope.cx.counters.broadcast.grafts += 1;
+        if !is_new && self.edge(parent).end < held {
+            // A parent is told of no head later on, and this node may be its only way to those frames.
+            self.tell(scope, parent);
+        }
         self.edge_mut(parent).is_asked = true;
         self.set_route(scope, self.route_through(scope, parent));
         if is_new {

@@ -18,6 +18,7 @@ mod extension {
     pub const BUFFER: u64 = 1;
     pub const NAMESAKE: u64 = 2;
     pub const GRANT: u64 = 3;
+    pub const FOLLOWS: u64 = 4;
 }
 
 /// Optional parts of the protocol, a bit each. A link uses those that both hellos name, so bits
@@ -65,6 +66,8 @@ pub struct Hello {
     pub cluster: String,
     pub client_address: Option<String>,
     pub filter: Filter,
+    /// Whether the sender follows interest, and will say what it wants of that.
+    pub follows: bool,
     pub capabilities: Capabilities,
     /// The bytes that the sender's socket holds, and so the largest burst that it can take.
     pub buffer: usize,
@@ -85,6 +88,9 @@ impl Hello {
         out.put_bytes(&self.filter.patterns().join(&b' '));
         out.put_varint(self.capabilities.0);
         put_extension(out, extension::BUFFER, |body| body.put_varint(self.buffer as u64));
+        if self.follows {
+            put_extension(out, extension::FOLLOWS, |_| {});
+        }
         if let Some(address) = self.namesake {
             put_extension(out, extension::NAMESAKE, |body| body.put_address(address));
         }
@@ -114,12 +120,14 @@ impl Hello {
             },
             capabilities: Capabilities(reader.varint()?),
             buffer: USUAL_BUFFER,
+            follows: false,
             namesake: None,
             grant: None,
         };
         while !reader.is_empty() {
             let (kind, mut body) = (reader.varint()?, Reader(reader.bytes()?));
             match kind {
+                extension::FOLLOWS => hello.follows = true,
                 extension::BUFFER => hello.buffer = body.varint()? as usize,
                 extension::NAMESAKE => hello.namesake = Some(body.address()?),
                 extension::GRANT => hello.grant = Some((body.name()?, body.varint()?)),
@@ -154,9 +162,7 @@ impl Hello {
             Role::Member if self.cluster != peer.cluster => {
                 differs("is in cluster", &self.cluster, &peer.cluster)
             }
-            Role::Member if self.filter != peer.filter => {
-                differs("imports", &self.filter, &peer.filter)
-            }
+
             Role::Gateway if self.cluster == peer.cluster => Some(format!(
                 "a gateway joins two clusters, and both ends are in cluster {}: set --cluster",
                 self.cluster
@@ -184,6 +190,7 @@ mod tests {
             incarnation: 1,
             window: 1 << 20,
             buffer: 1 << 16,
+            follows: true,
             namesake: "10.0.0.1:7740".parse().ok(),
             grant: Some(("shop".to_owned(), 1 << 20)),
             address: "[::1]:7740".parse().unwrap(),

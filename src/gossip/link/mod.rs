@@ -143,12 +143,13 @@ impl Links {
             window: config.link_window.0,
             // The kernel charges a datagram about twice its size.
             buffer: (profile.receive_buffer / 2).min(MAX_BUFFER),
+            follows: profile.wants.is_some(),
             namesake: None,
             grant: None,
             address: profile.address,
             cluster: config.cluster.clone(),
             client_address: profile.client_address.clone().filter(is_fit),
-            filter: Filter::new(config.import.iter().map(|pattern| pattern.clone().into_bytes())),
+            filter: Filter::of_imports(&config.import),
             capabilities: Capabilities::default()
                 .with(Capabilities::AEGIS, config.cipher == Cipher::Aegis)
                 .with(Capabilities::FEC, config.fec),
@@ -180,7 +181,19 @@ impl Links {
         self.hello.address
     }
 
-    /// What this cluster imports.
+    /// Links that are opened from now on use it.
+    pub fn set_filter(&mut self, filter: Filter) {
+        self.hello.filter = filter;
+    }
+
+    /// Whether a link was opened with the filter as it is.
+    pub fn has_current_filter(&self, link: &Link) -> bool {
+        link.border
+            .as_ref()
+            .is_none_or(|border| border.inward.patterns() == self.hello.filter.patterns())
+    }
+
+    /// What this node imports.
     pub fn filter(&self) -> &Filter {
         &self.hello.filter
     }

@@ -83,7 +83,8 @@ impl Link {
             let (ours, theirs) =
                 ((&*own.cluster, &own.filter), (peer.id, &*peer.cluster, &hello.filter));
             let is_grantor = path.is_dialler() && hello.grant.is_some();
-            Arc::new(Border::new(ours, theirs, credential.grant.clone(), is_grantor))
+            let border = Border::new(ours, theirs, credential.grant.clone(), is_grantor);
+            Arc::new(Border { peer_follows: hello.follows, is_follower: own.follows, ..border })
         });
         Self {
             border,

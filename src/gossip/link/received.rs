@@ -53,6 +53,11 @@ impl Received {
         number >= self.end || (self.end - number <= WINDOW && !self.has(number))
     }
 
+    /// One more than the newest packet's number.
+    pub fn end(&self) -> u64 {
+        self.end
+    }
+
     pub fn newest_at(&self) -> Tick {
         self.newest_at
     }

@@ -28,6 +28,10 @@ struct Half {
 }
 
 impl Splicer {
+    pub fn refuse_before(&mut self, number: u64) {
+        self.horizon = self.horizon.max(number);
+    }
+
     /// Such a packet must stay unacknowledged, so that its frames are sent again.
     #[inline]
     pub fn is_too_late(&self, number: u64) -> bool {

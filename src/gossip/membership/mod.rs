@@ -381,8 +381,11 @@ impl Membership {
         let room = self.room(net.cx, Some(id));
         let request = match purpose {
             _ if self.is_leaving => return self.part(net, link, DownReason::Left, None),
-            // The key may have been removed, or its grant changed, during the handshake.
-            _ if net.links.get(link).is_some_and(|it| !net.links.admission.holds_key_of(it)) => {
+            // The key may have been removed, or its grant or the filter changed, during the handshake.
+            _ if net.links.get(link).is_some_and(|it| {
+                !net.links.admission.holds_key_of(it) || !net.links.has_current_filter(it)
+            }) =>
+            {
                 self.errands.push(Errand {
                     link,
                     purpose,

@@ -14,7 +14,8 @@ use crate::gossip::context::Context;
 use crate::health;
 use crate::time::Tick;
 
-/// Up to this many members, one failure brings on a roll call. With more it takes two, close together.
+/// Up to this many members, one failure or leave brings on a roll call. With more it takes two
+/// failures, close together.
 const FEW: usize = 64;
 const FAILURE_WINDOW: Duration = Duration::from_secs(10);
 /// These two are for each member, since what every node says reaches every node.
@@ -109,6 +110,12 @@ impl Detector {
                 || directory.alive() <= FEW
                 || (home != own_home && has_kin());
         }
+    }
+
+    /// One that has left may have been the only neighbour of one that has crashed.
+    pub fn note_leaves(&mut self, directory: &mut Directory) {
+        self.wants_roll_call |=
+            std::mem::take(&mut directory.has_leaver) && directory.alive() <= FEW;
     }
 
     pub fn tick(

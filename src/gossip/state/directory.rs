@@ -43,6 +43,8 @@ pub struct Directory {
     /// No verdict is due before this.
     verdict_at: Option<Tick>,
     alive: usize,
+    /// Whether a member has left since this was last cleared.
+    pub has_leaver: bool,
     watchers: Vec<Arc<Inbox>>,
     /// What the watchers have yet to be told.
     news: Vec<Change>,
@@ -107,6 +109,7 @@ impl Directory {
         }
         let is = self.table.at(Some(slot)).and_then(|entry| self.state_of(entry));
         let [was_alive, is_alive] = [was, is].map(|state| state == Some(MemberState::Alive));
+        self.has_leaver |= was_alive && is == Some(MemberState::Left) && node != self.id;
         self.alive = self.alive + usize::from(is_alive) - usize::from(was_alive);
         let event = match (was, is) {
             (Some(_), None) => return self.tell(slot, |_, _| Some(Change::Forgotten(node))),

@@ -38,6 +38,7 @@ pub use config::{Config, parse_tag};
 pub use counters::{StateCounters, StateDrops, ValueDrops};
 pub use entry::{Item, Version};
 pub use fetched::Fetched;
+pub(crate) use handle::lock;
 pub use handle::{Boot, Change, Full, State, Wake, Watcher};
 pub use member::{Member, MemberEvent, MemberState};
 pub(crate) use replica::Replica;

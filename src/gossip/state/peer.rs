@@ -83,7 +83,7 @@ impl Peer {
                 has_members: kind == Kind::Reserved,
             };
             let exports = border.grant.as_ref().map(|it| it.export.clone()).unwrap_or_default();
-            let is_partial = border.is_grantor || !own.0.takes_everything();
+            let is_partial = border.is_grantor || border.is_follower || !own.0.takes_everything();
             Rounds {
                 inward: scope(own.0.intersect(&exports), border.is_filtered(), its_home),
                 outward: scope(border.outward.clone(), is_partial, own.1),

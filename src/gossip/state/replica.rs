@@ -97,6 +97,11 @@ impl Replica {
         self.directory.table().iter().filter_map(|entry| self.directory.member(entry))
     }
 
+    /// Whether a node of any cluster is listed, in any state.
+    pub fn knows(&self, node: NodeId) -> bool {
+        self.directory.table().get(&node.0).is_some()
+    }
+
     /// How many members of this cluster are alive, have left and have failed.
     pub fn census(&self) -> [usize; 3] {
         let mut counts = [0; 3];
@@ -181,6 +186,13 @@ impl Replica {
                     && let Some(grant) = &border.grant
                     && let Err(denial) = censor::check_writer(border, &self.directory, &item)
                         .and(border.may_publish(item.key).then_some(()).ok_or(Denial::Export))
+                        .and(
+                            self.state
+                                .values()
+                                .has_room_for_holder(&item, grant.max_stored)
+                                .then_some(())
+                                .ok_or(Denial::Quota),
+                        )
                 {
                     cx.deny(grant, denial, item.key);
                     return Some(());
@@ -214,7 +226,11 @@ impl Replica {
         item: Item<'_>,
     ) -> Option<()> {
         let (node, is_member) = (item.version.origin, member::is_key(item.key));
-        match censor::check_writer(border, &self.directory, &item) {
+        let quota = border.grant.as_ref()?.max_stored;
+        let has_room = self.directory.table().has_room_for_holder(&item, quota, MAX_RESERVED_BYTES);
+        match censor::check_writer(border, &self.directory, &item)
+            .and(has_room.then_some(()).ok_or(Denial::Quota))
+        {
             Ok(()) if is_member || item.is_deleted() => self.handle_reserved(cx, from, &item)?,
             Ok(()) => {
                 let key = item.key.get(size_of::<NodeId>()..)?;
@@ -306,6 +322,7 @@ impl Replica {
         }
         self.directory.grace = self.detector.grace(self.directory.alive(), rtt);
         let has_links = !self.peers.is_empty() || self.left_at.is_some();
+        self.detector.note_leaves(&mut self.directory);
         self.detector.tick(cx, &mut self.directory, &mut self.author, has_links);
         self.directory.sweep(now);
         for inbox in self.directory.take_laggards() {

@@ -5,6 +5,7 @@
 
 mod order;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hashbrown::HashTable;
@@ -106,6 +107,8 @@ pub struct Table {
     sources: Sources,
     digests: Box<[Digest; FANOUT * FANOUT]>,
     bytes: usize,
+    /// The same for each cluster that has written any.
+    by_home: BTreeMap<u32, usize>,
     /// The number of tombstones, and their bytes.
     tombstones: (usize, usize),
     /// Whether any entry may have a time to live.
@@ -123,6 +126,7 @@ impl Default for Table {
             sources: Sources::default(),
             digests: Box::new([Digest::default(); _]),
             bytes: 0,
+            by_home: BTreeMap::new(),
             tombstones: (0, 0),
             has_mortals: false,
             sweep_from: 0,
@@ -182,6 +186,16 @@ impl Table {
         item.size() <= freed || self.bytes - freed + item.size() <= limit
     }
 
+    /// Whether the holder of a grant may write `item`, given its own `quota` and the table's `limit`. The
+    /// last quarter of that is kept for nodes that are trusted.
+    pub fn has_room_for_holder(&self, item: &Item<'_>, quota: usize, limit: usize) -> bool {
+        let (share, old) = (self.by_home.get(&item.home).copied().unwrap_or(0), self.get(item.key));
+        let growth = item
+            .size()
+            .saturating_sub(old.filter(|it| it.home() == item.home).map_or(0, Entry::size));
+        growth == 0 || (share + growth <= quota && self.bytes + growth <= limit - limit / 4)
+    }
+
     /// Stores an item whatever its version, and returns its slot.
     #[inline]
     pub fn put(&mut self, now: Tick, place: Place, item: &Item<'_>, mark: u64) -> u32 {
@@ -220,6 +234,11 @@ impl Table {
         digest.sum = digest.sum.wrapping_add(entry.fingerprint().wrapping_mul(sign as u64));
         add(&mut digest.count, 1);
         add(&mut self.bytes, entry.size());
+        let share = self.by_home.entry(entry.home()).or_default();
+        add(share, entry.size());
+        if *share == 0 {
+            self.by_home.remove(&entry.home());
+        }
         if entry.is_deleted() {
             add(&mut self.tombstones.0, 1);
             add(&mut self.tombstones.1, entry.size());

@@ -16,7 +16,7 @@ use super::snapshot::is_same_way;
 use super::table::{Place, Table};
 use crate::gossip::broadcast::home_of;
 use crate::gossip::subject::{self, RESERVED_PREFIX};
-use crate::gossip::{Message, NodeId, Profile, Stamp};
+use crate::gossip::{Denial, Message, NodeId, Profile, Stamp};
 use crate::time::Tick;
 
 /// A tombstone is kept for at least this long, and then for as long as tombstones take no more than
@@ -153,6 +153,11 @@ impl Values {
         &self.0.patterns
     }
 
+    /// The time on which this node and its neighbours agree.
+    pub(crate) fn wall(&self, now: Tick) -> Duration {
+        Duration::from_nanos(self.0.epoch.load(Ordering::Relaxed).saturating_add(now.as_nanos()))
+    }
+
     pub(super) fn own_wall(&self, now: Tick) -> u64 {
         self.0.own_epoch.saturating_add(now.as_nanos())
     }
@@ -229,6 +234,25 @@ impl Values {
         let store = self.lock();
         let item = Some(store.table.get(subject)?.item(now)).filter(|item| !item.is_deleted())?;
         Some(read(item.version.origin, item.message()))
+    }
+
+    pub(super) fn has_room_for_holder(&self, item: &Item<'_>, quota: usize) -> bool {
+        let store = self.lock();
+        store.table.has_room_for_holder(item, quota, store.limit)
+    }
+
+    /// Checks a retained message from the holder of a grant for cluster `home`.
+    pub(crate) fn check_holder(
+        &self,
+        message: &Message<'_>,
+        stamp: Option<&Stamp>,
+        home: u32,
+        quota: usize,
+    ) -> Result<(), Denial> {
+        let stamp = stamp.filter(|stamp| stamp.home.get() == home).ok_or(Denial::Identity)?;
+        self.has_room_for_holder(&Item::of(self.0.origin, message, stamp), quota)
+            .then_some(())
+            .ok_or(Denial::Quota)
     }
 
     /// What the store holds.

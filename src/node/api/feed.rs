@@ -10,10 +10,11 @@ use super::neighbors::Change;
 use super::wait;
 use crate::client::interest::Enrolment;
 use crate::client::{Credit, Pacer, is_subject};
+use crate::gossip::batch::Batch;
 use crate::gossip::state::Snapshot;
 use crate::gossip::subject::{self, RESERVED_PREFIX};
+use crate::gossip::wants::Want;
 use crate::gossip::{Delivery, Gap, Message, NodeId, Position, Subjects};
-use crate::shard::batch::Batch;
 use crate::time::Tick;
 
 /// Batches are handed over at this size, and smaller ones are joined.
@@ -110,6 +111,8 @@ pub(super) struct Feed {
     pub snapshot: Option<Snapshot>,
     /// There is one if it is in a queue group.
     pub enrolment: Option<Enrolment>,
+    /// It keeps its pattern imported, on a node that follows interest.
+    pub want: Option<Want>,
     /// The bytes in the queue, when last seen.
     queued: usize,
     /// What has found no room, by origin. While there is any, nothing else is queued.
@@ -133,6 +136,7 @@ impl Feed {
             changes: Vec::new(),
             snapshot: None,
             enrolment: None,
+            want: None,
             queued: 0,
             missed: BTreeMap::new(),
             credit: Credit::FULL,

@@ -7,6 +7,7 @@ mod feed;
 mod intake;
 mod message;
 mod neighbors;
+mod playback;
 mod publisher;
 mod request;
 mod service;
@@ -16,22 +17,32 @@ mod wait;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::{Config, Error, Unresponsive};
+use crate::client::playback::{Source, Start};
 use crate::client::{self, Bystanders, Pacer};
-use crate::gossip::NodeId;
+use crate::gossip::Profile;
+use crate::gossip::wants::Wants;
 use crate::io::Waker;
 use crate::shard::{Builder, Shards};
 pub use message::{OwnedEvent, OwnedMessage, header_block};
 use neighbors::Neighbors;
+pub use playback::Playback;
 pub use publisher::{PublishError, Publisher};
 pub use request::{RequestError, Requester};
 use service::ApiService;
+use std::sync::Arc;
+use std::time::Duration;
 pub use subscription::{Event, Subscription};
 
 pub(super) const DEFAULT_BUFFER: usize = 32 << 20;
 
+/// It outlasts the link to a relay that has died.
+const IMPORT_PATIENCE: Duration = Duration::from_secs(60);
+
 /// Makes handles, and shares them out among the shards.
 pub(super) struct Api {
     payload_limit: usize,
+    playbacks: Arc<Source>,
+    wants: Option<Wants>,
     wakers: Vec<Waker>,
     publishers: AtomicUsize,
     subscriptions: AtomicUsize,
@@ -40,11 +51,12 @@ pub(super) struct Api {
 impl Api {
     pub fn install(
         shards: &mut Builder,
-        id: NodeId,
+        profile: &Profile,
         config: &Config,
         bystanders: &Bystanders,
+        playbacks: Arc<Source>,
     ) -> Self {
-        let payload_limit = config.gossip.payload_limit();
+        let (id, payload_limit) = (profile.identity.id(), config.gossip.payload_limit());
         #[cfg(feature = "client")]
         let readers = &config.client;
         #[cfg(not(feature = "client"))]
@@ -55,7 +67,14 @@ impl Api {
             shards.install(shard, ApiService::new(id, neighbors, pacer, wakers.len()));
         }
         let (publishers, subscriptions) = Default::default();
-        Self { payload_limit, wakers, publishers, subscriptions }
+        Self {
+            payload_limit,
+            playbacks,
+            wants: profile.wants.clone(),
+            wakers,
+            publishers,
+            subscriptions,
+        }
     }
 
     pub fn publisher(&self, shards: &Shards) -> Result<Publisher, Error> {
@@ -87,6 +106,18 @@ impl Api {
         self.add_feed(shards, pattern, queue, buffer).map(|(subscription, ..)| subscription)
     }
 
+    pub fn playback(
+        &self,
+        shards: &Shards,
+        pattern: &str,
+        start: Start<'_>,
+    ) -> Result<Playback, Error> {
+        if !client::is_pattern(pattern.as_bytes()) {
+            return Err(Error::BadPattern(pattern.to_owned()));
+        }
+        Playback::open(&self.playbacks, shards.clock(), pattern, start)
+    }
+
     /// An inbox, and a publisher on its shard whose requests it is told of when nobody hears them.
     fn inbox(&self, shards: &Shards, pattern: &str) -> Result<(Publisher, Subscription), Error> {
         let (answers, shard, feed) = self.add_feed(shards, pattern, None, DEFAULT_BUFFER)?;
@@ -109,11 +140,17 @@ impl Api {
             return Err(Error::BadPattern(pattern));
         }
         let shard = self.subscriptions.fetch_add(1, Ordering::Relaxed) % shards.count();
-        let (subscription, feed) = Subscription::new(&pattern, buffer, self.wakers[shard].clone());
+        let (subscription, mut feed) =
+            Subscription::new(&pattern, buffer, self.wakers[shard].clone());
+        feed.want = self.wants.as_ref().map(|wants| wants.add(pattern.as_bytes()));
+        let awaited = self.wants.as_ref().zip(feed.want.as_ref().map(|want| want.version()));
         let add = shards.call(shard, move |api: &mut ApiService, cx| {
             api.add_feed(cx, &pattern, queue.as_deref(), feed)
         });
         let feed = add?.ok_or(Unresponsive { shard })?.ok_or(Error::TooManyGroups)?;
+        if awaited.is_some_and(|(wants, version)| !wants.wait(version, IMPORT_PATIENCE)) {
+            return Err(Unresponsive { shard }.into());
+        }
         Ok((subscription, shard, feed))
     }
 }

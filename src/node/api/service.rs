@@ -8,12 +8,13 @@ use super::feed::Feed;
 use super::intake::Intake;
 use super::neighbors::{Change, Neighbors};
 use crate::client::interest::{self, GroupId, NO_RESPONDERS, Offer, Roster, Wheel};
-use crate::client::{Index, Pacer, Place, is_subject};
+use crate::client::{Pacer, is_subject};
 use crate::counters::{Counters, counters};
+use crate::gossip::batch::Batch;
+use crate::gossip::index::{Index, Place};
 use crate::gossip::state::{Member, MemberEvent};
 use crate::gossip::{self, Gap, Message, NodeId, Position, Run};
 use crate::io::Streams;
-use crate::shard::batch::Batch;
 use crate::shard::{Context, Service, ShardReport};
 use crate::time::Tick;
 

@@ -13,9 +13,9 @@ use super::OwnedEvent;
 use super::feed::{Feed, Item, Mailbox};
 use super::neighbors::Change;
 use super::wait::{block_on, block_until};
+use crate::gossip::batch::{Batch, Cursor};
 use crate::gossip::{DownReason, Gap, Message, NodeId, Peer, Position};
 use crate::io::Waker;
-use crate::shard::batch::{Batch, Cursor};
 
 /// What a subscriber gets. It borrows from the [`Subscription`] until the next is asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -139,7 +139,7 @@ struct Saver {
 impl Saver {
     fn start(directory: &Path, shared: Arc<Shared>) -> io::Result<Self> {
         let directory = directory.to_owned();
-        let save = move || secrets::write_private(&directory, FILE, &shared.saved().to_json());
+        let save = move || secrets::write_private(&directory.join(FILE), &shared.saved().to_json());
         save()?;
         let (stop, stopped) = mpsc::channel();
         let thread = thread::Builder::new().name("bruit-dht-save".to_owned()).spawn(move || {

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use super::worker::unix_time;
 use super::{MAILBOX_BYTES, Shared};
 use crate::dlt::{Mode, SUBJECT_PREFIX};
+use crate::gossip::wants::Want;
 use crate::gossip::{Gap, Messages, Producer, Run};
 use crate::io::Streams;
 use crate::shard::{Context, Service, ShardReport};
@@ -14,6 +15,8 @@ use crate::time::Tick;
 pub(super) struct Bridge {
     shared: Arc<Shared>,
     has_backbone: bool,
+    /// It keeps the ledger's subjects imported, on a node that follows interest.
+    _want: Option<Want>,
     /// One lane, so that blocks arrive in order.
     producer: Producer,
     /// The run that is being published, and how many of its bytes have been.
@@ -23,9 +26,9 @@ pub(super) struct Bridge {
 }
 
 impl Bridge {
-    pub fn new(shared: Arc<Shared>, has_backbone: bool) -> Self {
+    pub fn new(shared: Arc<Shared>, has_backbone: bool, want: Option<Want>) -> Self {
         let (producer, run, published, delivered) = Default::default();
-        Self { shared, has_backbone, producer, run, published, delivered }
+        Self { shared, has_backbone, _want: want, producer, run, published, delivered }
     }
 
     fn publish(&mut self, cx: &mut Context<'_>) -> Tick {

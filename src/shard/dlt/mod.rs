@@ -156,6 +156,7 @@ impl LedgerThread {
         io: &io::Config,
         shards: &mut Builder,
         lookup: &Lookup,
+        want: Option<crate::gossip::wants::Want>,
     ) -> Result<Self, io::Error> {
         let failed = |cause| io::Error::System { action: "start the ledger relay", cause };
         let mut io = io.clone();
@@ -178,7 +179,7 @@ impl LedgerThread {
             worker: setup.waker(),
             shard: shards.wakers().swap_remove(0),
         });
-        shards.install(0, Bridge::new(shared.clone(), config.dlt_backbone));
+        shards.install(0, Bridge::new(shared.clone(), config.dlt_backbone, want));
         let (orders, ordered) = channel::bounded(MAX_ORDERS);
         let worker = Worker::new(relay, clock, shared.clone(), ordered, seeds, names);
         let (started, has_started) = channel::bounded(1);

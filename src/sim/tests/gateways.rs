@@ -123,15 +123,24 @@ fn a_filtering_cluster_exports_its_own_streams_and_passes_on_no_others() {
 }
 
 #[test]
-fn a_member_with_another_filter_is_refused_with_both_named() {
-    let mut world = World::cluster(2, &importing("orders.>"));
-    let host = world.add(0, &Config::default(), &[0]);
-    world.start(host);
+fn an_import_changes_node_by_node_without_a_split_or_a_loss() {
+    let mut world = World::cluster(2, &Config::default());
+    let site = world.launch(1, 3, &importing("kept"));
+    world.add_gateway(site, 0);
+    world.start(site);
+    world.run_for(secs(5));
+    for host in [site + 1, site, site + 2] {
+        world.publish(1, "kept", 64).unwrap();
+        world
+            .with_lane(host, |lane, now| lane.set_import(now, &["kept", "new"].map(str::to_owned)));
+        world.publish(1, "kept", 64).unwrap();
+        world.run_for(secs(2));
+        assert!(world.is_whole());
+    }
+    world.publish(1, "new", 64).unwrap();
     world.run_for(secs(1));
-    assert_eq!(
-        world.refusal(host),
-        "the peer imports [orders.>], and this node imports everything"
-    );
+    assert!((site..site + 3).all(|host| [0, 1].map(|it| world.audit.counted(host, it)) == [6, 1]));
+    assert_eq!(world.audit.gaps, 0);
 }
 
 #[test]

@@ -259,12 +259,7 @@ fn wrong_message() -> impl Strategy<Value = Vec<u8>> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 30,
-        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(ProptestConfig { cases: 30, ..crate::seeded() })]
 
     #[test]
     fn no_message_about_state_causes_a_panic_or_a_wrong_list(

@@ -8,6 +8,7 @@ mod links;
 mod members;
 mod membership;
 mod promise;
+mod resume;
 mod retained;
 mod wan;
 
@@ -205,12 +206,7 @@ fn random_cases_do_each_job_once_and_give_no_false_503() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 100,
-        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(ProptestConfig { cases: 100, ..crate::seeded() })]
 
     #[test]
     fn bytes_from_a_stranger_change_nothing(data in prop::collection::vec(prop_oneof![0..9u8, any::<u8>()], 0..2000)) {

@@ -60,6 +60,11 @@ impl Channel {
         Some(self.received.is_newest(number))
     }
 
+    /// Refuses all packets that have been overtaken so far. The peer takes them for lost.
+    pub fn refuse_stragglers(&mut self) {
+        self.splicer.refuse_before(self.received.end());
+    }
+
     /// Returns whether the packet must be acknowledged.
     #[inline]
     fn take_frames(

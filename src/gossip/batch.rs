@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::gossip::{Delivery, Gap, Message, Messages, NodeId, Position, Record, Run};
+use super::{Delivery, Gap, Message, Messages, NodeId, Position, Record, Run};
 
 /// A buffer that a huge message has stretched beyond this is not kept.
 const MAX_SPARE_BYTES: usize = 4 << 20;
@@ -140,7 +140,7 @@ impl Batch {
 
 /// Reads a batch one message at a time, without holding a borrow in between. The batch's runs must
 /// all come from [`Batch::push_message`].
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Cursor {
     entry: usize,
     offset: usize,

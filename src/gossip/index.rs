@@ -14,7 +14,7 @@ const LITERAL_ROOT: u32 = 0;
 const WILDCARD_ROOT: u32 = 1;
 const TABLES: usize = 64;
 /// What an entry takes in a hash table that is half full.
-pub(super) const ENTRY_BYTES: usize = 10;
+pub(crate) const ENTRY_BYTES: usize = 10;
 
 #[derive(Default)]
 struct Node {
