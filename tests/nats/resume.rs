@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use crate::clients::{in_project, installed};
 use crate::support::{
-    Client, Node, Process, Signal, bruit, cluster, command, output, program, wait_for, wait_until,
+    Client, Node, Process, Reply, Signal, bruit, cluster, command, output, program, wait_for,
+    wait_until,
 };
 
 fn request(client: &mut Client, inbox: &str, request: Value) {
@@ -20,8 +21,11 @@ fn request(client: &mut Client, inbox: &str, request: Value) {
 
 /// The next delivery, as its subject and text.
 fn next(client: &mut Client) -> (String, String) {
-    let delivery = client.receive();
-    (delivery.subject, String::from_utf8(delivery.payload).unwrap())
+    match client.read() {
+        Reply::Message(it) => (it.subject, String::from_utf8(it.payload).unwrap()),
+        Reply::Line(line) if line.starts_with("INFO") => next(client),
+        other => panic!("{other:?}"),
+    }
 }
 
 /// The next so many messages, and the cursor that follows them.

@@ -26,7 +26,10 @@ fn listed() -> Cursor {
 #[test]
 fn a_cursor_of_version_1_reads_as_it_did_and_no_damage_goes_unnoticed() {
     let text = listed().write();
-    assert_eq!(text, "AQgHAAAACQkJCQkJCQkJCQkJCQkJCYCAgICgH9wLAEf__________4CAgICAIAPHAQAAAAAAAACAgICAgCADF3ehfKkV");
+    assert_eq!(
+        text,
+        "AQgHAAAACQkJCQkJCQkJCQkJCQkJCYCAgICgH9wLAEf__________4CAgICAIAPHAQAAAAAAAACAgICAgCADF3ehfKkV"
+    );
     assert_eq!(Cursor::read(format!(" {text}\r\n").as_bytes()), Ok(listed()));
     for at in 0..text.len() {
         let mut changed = text.clone().into_bytes();

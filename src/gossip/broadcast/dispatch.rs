@@ -12,7 +12,7 @@ use crate::gossip::link::LinkId;
 use crate::gossip::wire;
 
 /// A longer history is passed on only if it is longer by this much.
-const HISTORY_STEP: Duration = Duration::from_millis(100);
+const HISTORY_STEP: Duration = Duration::from_millis(5);
 
 impl Broadcast {
     /// Returns whether the link must refuse the packets that were sent before this one.
@@ -37,8 +37,9 @@ impl Broadcast {
                 }
                 Some((_, Some(Signal::Intake(rate)))) => peer.intake = rate,
                 Some((_, Some(Signal::History(span)))) => {
-                    if span > self.history.age(cx.now) + HISTORY_STEP {
-                        self.history = Birth::new(cx.now, span);
+                    let gain = span.saturating_sub(self.history.age(cx.now));
+                    self.history = self.history.min(Birth::new(cx.now, span));
+                    if gain >= HISTORY_STEP {
                         self.shared
                             .peers
                             .indices()
