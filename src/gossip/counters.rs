@@ -36,6 +36,8 @@ counters! {
         migrations,
         /// Times that full-sized packets vanished and a link fell back to small ones.
         black_holes,
+        /// Addresses for which segmentation was switched off, since segmented sends vanished.
+        unsegmented_peers,
     }
 }
 

@@ -1,5 +1,6 @@
 //! The datagrams that one turn of a loop sends. Protocols write into it; a backend empties it.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::ops::Range;
 
@@ -7,6 +8,8 @@ use std::ops::Range;
 const MAX_TRAIN_SEGMENTS: usize = 64;
 /// The largest UDP payload over IPv4, which bounds a whole train too.
 const MAX_TRAIN_BYTES: usize = 65_507;
+/// How many addresses are remembered as ones that trains do not reach.
+const MAX_SINGLES: usize = 256;
 
 /// One of a shard's UDP sockets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -45,13 +48,29 @@ pub struct Outbox {
     used: usize,
     trains: Vec<Train>,
     max_trains: usize,
+    /// The addresses that get each datagram in a send of its own, oldest first.
+    singles: VecDeque<SocketAddr>,
 }
 
 impl Outbox {
     /// An outbox that holds `bytes` in at most `max_trains` sends, and never allocates again.
     pub fn new(bytes: usize, max_trains: usize) -> Self {
         let trains = Vec::with_capacity(max_trains);
-        Self { bytes: vec![0; bytes].into(), used: 0, trains, max_trains }
+        let singles = VecDeque::with_capacity(MAX_SINGLES);
+        Self { bytes: vec![0; bytes].into(), used: 0, trains, max_trains, singles }
+    }
+
+    /// Forms no more trains for `to`. Returns whether it did until now.
+    #[cold]
+    pub fn send_singly(&mut self, to: SocketAddr) -> bool {
+        if self.singles.contains(&to) {
+            return false;
+        }
+        if self.singles.len() == MAX_SINGLES {
+            self.singles.pop_front();
+        }
+        self.singles.push_back(to);
+        true
     }
 
     /// Whether a datagram of `len` bytes still fits.
@@ -73,7 +92,12 @@ impl Outbox {
         let range = self.used..self.used + len;
         self.used = range.end;
         match self.trains.last_mut() {
-            Some(train) if train.takes(socket, to, len) => train.range.end = range.end,
+            Some(train)
+                if train.takes(socket, to, len)
+                    && (self.singles.is_empty() || !self.singles.contains(&to)) =>
+            {
+                train.range.end = range.end;
+            }
             _ => self.trains.push(Train { socket, to, segment_size: len, range }),
         }
     }
@@ -113,5 +137,23 @@ impl Outbox {
     pub fn clear(&mut self) {
         self.used = 0;
         self.trains.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_address_that_is_sent_to_singly_gets_no_trains() {
+        let [single, other] = [1, 2].map(|port| SocketAddr::from(([127, 0, 0, 1], port)));
+        let mut outbox = Outbox::new(1000, 10);
+        assert!(outbox.send_singly(single) && !outbox.send_singly(single));
+        outbox.clear();
+        for to in [single, single, other, other] {
+            outbox.push(SocketId(0), to, &[0; 100]);
+        }
+        let sends = outbox.trains().iter().map(|train| (train.to, train.range.len()));
+        assert!(sends.eq([(single, 100), (single, 100), (other, 200)]));
     }
 }

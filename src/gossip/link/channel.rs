@@ -105,6 +105,8 @@ pub struct Channel {
     pub offered_window: usize,
     /// Set when not even the smallest full datagram passes.
     pub is_black_holed: bool,
+    /// Set when trains seem not to pass, until the outbox has been told.
+    loses_trains: bool,
     pub traffic: Traffic,
     ack: Vec<u8>,
 }
@@ -144,6 +146,7 @@ impl Channel {
             asked_at: Tick::ZERO,
             offered_window,
             is_black_holed: false,
+            loses_trains: false,
             traffic: Traffic::default(),
             ack: Vec::new(),
         }
@@ -218,9 +221,10 @@ impl Channel {
         });
         // Larger ones left before the size fell, or over TCP.
         if largest_lost <= self.size.get()
-            && let Some(verdict) = self.size.lost(largest_lost)
+            && let Some(verdict) = self.size.lost(cx.now, largest_lost)
         {
             cx.counters.link.black_holes += 1;
+            self.loses_trains |= verdict == BlackHole::Relapsed;
             if verdict == BlackHole::Unusable {
                 self.is_black_holed = true;
                 self.note(protocol::BLACK_HOLE, &[]);
@@ -300,6 +304,10 @@ impl Channel {
         sink: &mut Sink<'_>,
         source: &mut impl Source,
     ) -> bool {
+        if self.loses_trains {
+            self.loses_trains = false;
+            cx.counters.link.unsegmented_peers += u64::from(sink.send_singly());
+        }
         let is_udp = matches!(sink, Sink::Udp(..));
         let size = full_size(if is_udp { self.size.get() } else { MAX_SIZE });
         if self.is_drained {

@@ -47,6 +47,14 @@ pub enum Sink<'a> {
 }
 
 impl Sink<'_> {
+    /// Stops trains to the peer's address, on every lane of the shard. Returns whether that is new.
+    pub fn send_singly(&mut self) -> bool {
+        match self {
+            Self::Udp(outbox, _, to) => outbox.send_singly(*to),
+            Self::Tcp(_) => false,
+        }
+    }
+
     /// Has `write` fill at most `size` bytes and return their number. Returns false when full.
     #[inline]
     pub fn write(&mut self, size: usize, write: impl FnOnce(&mut [u8]) -> usize) -> bool {

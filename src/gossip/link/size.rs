@@ -11,6 +11,8 @@ const PRECISION: usize = 8;
 const SEARCH_INTERVAL: Duration = Duration::from_secs(60);
 /// Reports of lost large packets, with none as large acknowledged in between, that make a black hole.
 const BLACK_HOLE_REPORTS: u8 = 6;
+/// A black hole that returns this soon is not a path that has narrowed.
+const RELAPSE_TIME: Duration = Duration::from_secs(60);
 
 pub struct PacketSize {
     size: usize,
@@ -25,13 +27,18 @@ pub struct PacketSize {
     /// Whether anything has been acknowledged since the last report. Losses are declared one by one
     /// as their time runs out, and all that one acknowledgement showed make one report.
     has_news: bool,
+    /// Until when another black hole would be a relapse.
+    relapse_until: Tick,
 }
 
 /// What to do about a path on which large packets vanish while small ones pass.
-#[derive(PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq)]
 pub enum BlackHole {
     /// Packets are back at the base size.
     Shrunk,
+    /// The same, and not for the first time. A probe passes but full packets do not, as with a
+    /// network card that promises to segment trains and sends them whole.
+    Relapsed,
     /// Not even the base size passes.
     Unusable,
 }
@@ -48,6 +55,7 @@ impl PacketSize {
             smallest_lost: usize::MAX,
             loss_reports: 0,
             has_news: false,
+            relapse_until: Tick::ZERO,
         }
     }
 
@@ -98,7 +106,7 @@ impl PacketSize {
     }
 
     /// Takes the largest packet of those that were found lost together.
-    pub fn lost(&mut self, len: usize) -> Option<BlackHole> {
+    pub fn lost(&mut self, now: Tick, len: usize) -> Option<BlackHole> {
         if len <= BASE_SIZE / 2 {
             return None;
         }
@@ -107,8 +115,32 @@ impl PacketSize {
         if self.loss_reports < BLACK_HOLE_REPORTS {
             return None;
         }
-        let verdict = if self.size > BASE_SIZE { BlackHole::Shrunk } else { BlackHole::Unusable };
-        *self = Self::new(self.max);
+        let verdict = match self.size > BASE_SIZE {
+            true if now < self.relapse_until => BlackHole::Relapsed,
+            true => BlackHole::Shrunk,
+            false => BlackHole::Unusable,
+        };
+        *self = Self { relapse_until: now + RELAPSE_TIME, ..Self::new(self.max) };
         Some(verdict)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_black_hole_that_soon_follows_another_and_a_good_probe_is_a_relapse() {
+        let mut size = PacketSize::new(9000);
+        let verdicts = [0, 100, 103].map(|seconds| {
+            let now = Tick::ZERO + Duration::from_secs(seconds);
+            size.probe_sent(9000);
+            size.probe_ended(now, true);
+            (0..BLACK_HOLE_REPORTS).find_map(|_| {
+                size.acked(50);
+                size.lost(now, 9000)
+            })
+        });
+        assert_eq!(verdicts, [BlackHole::Shrunk, BlackHole::Shrunk, BlackHole::Relapsed].map(Some));
     }
 }
