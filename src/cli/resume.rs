@@ -121,26 +121,34 @@ impl Reader {
     }
 
     fn follow(&mut self, remote: &Remote) -> Result<()> {
-        let (mut session, mut server, mut turn) = remote.connect_from(0)?;
-        loop {
-            match self.read(&mut session, &server) {
-                Ok(()) => return Ok(()),
-                Err(Break::Server(error)) if self.bookmark.is_some() => {
-                    say(&format!("{server}: {}: reconnecting", printable(&format!("{error:#}"))))
+        let (mut turn, mut complaint) = (0, String::new());
+        while !self.is_stopped() {
+            let error = match remote.connect_from(turn) {
+                Ok((mut session, server, number)) => {
+                    complaint.clear();
+                    turn = number + 1;
+                    match self.read(&mut session, &server) {
+                        Ok(()) => break,
+                        Err(Break::Server(error)) => error.context(server),
+                        Err(Break::Fatal(error)) => return Err(error),
+                    }
                 }
-                Err(Break::Server(error)) => return Err(error.context(server)),
-                Err(Break::Fatal(error)) => return Err(error),
-            }
-            self.bookmark.as_mut().map_or(Ok(()), |it| it.save(&self.request))?;
-            (session, server, turn) = loop {
-                std::thread::sleep(RECONNECT_REST);
-                match remote.connect_from(turn + 1) {
-                    _ if self.is_stopped() => return Ok(()),
-                    Ok(connected) => break connected,
-                    Err(_) => {}
-                }
+                Err(error) => error,
             };
+            // With no cursor there is no place to keep, and the address is more likely wrong.
+            let may_wait = self.request.cursor.is_some() && !error.is::<Usage>();
+            let Some(bookmark) = self.bookmark.as_mut().filter(|_| may_wait) else {
+                return Err(error);
+            };
+            bookmark.save(&self.request)?;
+            let cause = printable(&format!("{error:#}"));
+            if cause != complaint {
+                say(&format!("{cause}: reconnecting"));
+                complaint = cause;
+            }
+            std::thread::sleep(RECONNECT_REST);
         }
+        Ok(())
     }
 
     fn read(&mut self, session: &mut Session<TcpStream>, server: &str) -> Result<(), Break> {

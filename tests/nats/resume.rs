@@ -6,8 +6,9 @@ use std::process::{Command, Stdio};
 use serde_json::{Value, json};
 
 use crate::clients::{in_project, installed};
+use crate::support::nats::Reply;
 use crate::support::{
-    Client, Node, Process, Reply, Signal, bruit, cluster, command, output, program, wait_for,
+    Client, Node, Process, Signal, bruit, cluster, command, output, program, wait_for,
     wait_until,
 };
 

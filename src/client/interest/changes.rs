@@ -47,6 +47,10 @@ impl Dispatcher {
             Change::Member(event, member) => {
                 let is_alive = matches!(event, MemberEvent::Join | MemberEvent::Update);
                 let is_foreign = member.cluster != self.own.cluster;
+                let was_alive = self.nodes.get(member.id).is_some_and(|it| it.is_alive);
+                if was_alive && event != MemberEvent::Update && member.id != self.nodes.own {
+                    self.drops.request_in_doubt += self.roll_call.abandon();
+                }
                 self.nodes.set(member.id, Some(Standing { is_alive, is_foreign }));
                 self.deferred.leavers.retain(|(_, node)| *node != member.id);
                 match event {

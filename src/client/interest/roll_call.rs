@@ -118,6 +118,18 @@ impl RollCall {
             .for_each(|it| it.is_heard = true);
     }
 
+    /// Gives no status to the requests in doubt, since a node that has gone may have had them. Returns
+    /// how many they are.
+    pub fn abandon(&mut self) -> u64 {
+        let open = self.questions.iter_mut().filter(|question| !question.is_heard);
+        let abandoned = open.map(|question| {
+            question.is_heard = true;
+            question.requests.len() as u64
+        });
+        self.uncalled.clear();
+        abandoned.sum()
+    }
+
     pub fn handle_answers(&mut self, own: ShardId, from: (NodeId, ShardId), entry: &[u8]) {
         let Some(round) = &mut self.round else { return };
         let mut entry = Reader(entry);

@@ -138,7 +138,12 @@ impl Repair {
         let tail = self.lost_tail().filter(|(tail, _)| seq <= tail.end.seq);
         let by_search =
             self.search.as_ref().map_or(Birth::UNKNOWN, |search| search.birth_before(seq));
-        tail.map_or(by_search, |(tail, _)| tail.birth.min(by_search))
+        match tail {
+            // The end's own date stands, or one peer's false date would hide another's true claim.
+            Some((tail, _)) if seq == tail.end.seq => tail.birth,
+            Some((tail, _)) => tail.birth.min(by_search),
+            None => by_search,
+        }
     }
 
     fn search(&mut self, scope: &Scope<'_>, tree: &Tree) -> &mut Search {

@@ -226,10 +226,10 @@ impl Stream {
             .last_frame_at
             .filter(|_| seq <= self.log.end())
             .map(|at| Birth::new(at, Duration::ZERO));
-        [by_frame, by_floor, by_end]
-            .into_iter()
-            .flatten()
-            .fold(self.repair.birth_before(seq), Birth::min)
+        // A peer's word could predate a frame that this node has had, and would be passed on as true.
+        let is_hearsay = !self.repair.has_had(&self.log, &(seq.saturating_sub(1)..seq));
+        let by_peers = is_hearsay.then(|| self.repair.birth_before(seq));
+        [by_frame, by_floor, by_end, by_peers].into_iter().flatten().fold(Birth::UNKNOWN, Birth::min)
     }
 
     pub fn forget_at(&self, cx: &Context) -> Tick {

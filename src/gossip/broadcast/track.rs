@@ -90,7 +90,8 @@ impl Track {
             number: self.number?,
             active_at: stream.birth_before(&scope.shared.retention, seq),
             is_hearsay: self.since.is_some(),
-            is_relevant: stream.subjects(scope.shared).overlaps(pattern),
+            // A leaf's stream is unknown elsewhere until it carries something.
+            is_relevant: stream.head().seq > 0 && stream.subjects(scope.shared).overlaps(pattern),
             is_at_end: seq >= stream.log.end(),
         })
     }
@@ -138,10 +139,14 @@ impl Track {
         let is_relevant = is_flood
             || reading.order.is_survey
             || stream.subjects(scope.shared).overlaps(&reading.order.pattern);
-        if !is_relevant && let Some(end) = stream.settled_end().filter(|end| *end == stream.end()) {
-            (self.seq, self.step_back, self.has_skipped) = (Some(end.seq), 0, false);
-            self.number = self.number.max(Some(end.number).filter(|it| *it > 0 || end.seq == 0));
-            self.since.take_if(|_| stream.has_had_frames());
+        if !is_relevant {
+            // It keeps its place until it knows the number that it would skip to.
+            let is_sure = |end: &Mark| *end == stream.end() && (end.number > 0 || end.seq == 0);
+            if let Some(end) = stream.settled_end().filter(is_sure) {
+                (self.seq, self.step_back, self.has_skipped) = (Some(end.seq), 0, false);
+                self.number = self.number.max(Some(end.number));
+                self.since.take_if(|_| stream.has_had_frames());
+            }
             return Progress::AtEnd;
         }
         let mut seq = self.seq.unwrap_or_else(|| {
