@@ -90,9 +90,13 @@ impl Sent {
         closed.filter_map(|(_, mut account)| account.write_off(origin)).collect()
     }
 
-    /// Gives up what a node has yet to acknowledge. It may come back, so its counts stay.
-    pub fn write_off(&mut self, origin: NodeId, node: NodeId) -> Vec<Loss> {
-        let accounts = self.0.values_mut().filter(|account| account.node == node);
+    pub fn is_settled(&self) -> bool {
+        self.0.values().all(|account| account.settled == account.sent)
+    }
+
+    /// Gives up what some nodes have yet to acknowledge. They may come back, so their counts stay.
+    pub fn write_off(&mut self, origin: NodeId, is_gone: impl Fn(NodeId) -> bool) -> Vec<Loss> {
+        let accounts = self.0.values_mut().filter(|account| is_gone(account.node));
         accounts.filter_map(|account| account.write_off(origin)).collect()
     }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::departure::LAST_JOBS;
 use super::entry::Topic;
 use super::ids::{GroupId, ShardId};
 use super::nodes::Standing;
@@ -76,7 +77,7 @@ impl Dispatcher {
 
     fn give_up_on(&mut self, node: NodeId) {
         self.claims.give_up(node);
-        let losses = self.sent.write_off(self.nodes.own, node);
+        let losses = self.sent.write_off(self.nodes.own, |it| it == node);
         self.report_losses(losses);
     }
 
@@ -110,6 +111,9 @@ impl Dispatcher {
             }
             (Topic::Call, call) => {
                 let is_farewell = self.answers.handle_call((node, from), call);
+                if is_farewell {
+                    (self.timers.receipts, self.timers.haste) = (now, now + LAST_JOBS);
+                }
                 // A node that stops still serves its own publishers to the end.
                 self.directory.set_closed(from, is_farewell && node != self.nodes.own);
             }

@@ -3,16 +3,18 @@
 use std::time::Duration;
 
 use super::accounts::MEMORY;
+use super::nodes::Nodes;
 use crate::time::Tick;
 
-/// How long after its last message a publisher stays, for word of a group to come.
+/// How long after its last message a publisher stays for word of a group, if it has seen none and
+/// no node is far away.
 const LAST_WORD: Duration = Duration::from_millis(20);
 /// How long it then stays for claims, and how recent its messages must be for any to be likely.
 const CLAIM_TIME: Duration = Duration::from_millis(250);
 const RECENT: Duration = Duration::from_secs(2);
 
-/// How long it waits for jobs that were sent to it. After a gap, some never come.
-const LAST_JOBS: Duration = Duration::from_secs(5);
+/// How long it waits for jobs that were sent to it, and for receipts. After a gap, some never come.
+pub(super) const LAST_JOBS: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Departure {
@@ -65,10 +67,12 @@ impl Departure {
         }
     }
 
-    /// Whether a claim may still come. `is_informed` says that the shared state has begun to.
-    pub fn expects_claims(&self, now: Tick, is_informed: bool) -> bool {
-        now < self.claims_until
-            || self.published_at.is_some_and(|at| now < at + LAST_WORD)
-            || (!is_informed && self.has_published_lately(now))
+    /// Whether a claim may still come.
+    pub fn expects_claims(&self, now: Tick, nodes: &Nodes, has_groups: bool) -> bool {
+        let stay = if has_groups || nodes.has_foreigners() { CLAIM_TIME } else { LAST_WORD };
+        nodes.peers().next().is_some()
+            && (now < self.claims_until
+                || self.published_at.is_some_and(|at| now < at + stay)
+                || (!nodes.lists_peers() && self.has_published_lately(now)))
     }
 }

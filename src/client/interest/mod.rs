@@ -113,6 +113,8 @@ struct Identity {
 struct Timers {
     answers: Tick,
     receipts: Tick,
+    /// Until when a shard that stops may be waiting for receipts.
+    haste: Tick,
     sweep: Tick,
     /// When a turn next has anything to do. Input sets it to zero.
     turn: Tick,
@@ -263,16 +265,26 @@ impl Dispatcher {
         MIN_PACE.max(PACE_PER_SHARD * self.nodes.known() as u32 * u32::from(self.own.shards))
     }
 
+    /// Says farewell if there are jobs to account for, and returns whether it has.
+    fn take_leave(&mut self, now: Tick, subscribers: &impl Subscribers) -> bool {
+        let has_accounts = self.is_subscribed(now) || !self.sent.is_settled();
+        if has_accounts && subscribers.is_drained() && self.departure.say_farewell(now) {
+            self.roll_call.call_farewell(&mut self.announcer.writes);
+        }
+        if self.departure.has_given_up(now) {
+            // Nobody else knows of these jobs, so nobody could announce them later.
+            let losses = self.sent.write_off(self.nodes.own, |_| true);
+            self.report_losses(losses);
+        }
+        self.departure.has_said_farewell
+    }
+
     fn call_roll(&mut self, now: Tick, subscribers: &mut impl Subscribers) -> Tick {
         let pace = self.pace();
-        let Self { roll_call, directory, nodes, announcer, departure, .. } = self;
-        let may_get_jobs = directory.has_own_groups() || departure.expects_jobs(now);
-        if departure.has_begun() && may_get_jobs && subscribers.is_drained() {
-            if departure.say_farewell(now) {
-                roll_call.call_farewell(&mut announcer.writes);
-            }
+        if self.departure.has_begun() && self.take_leave(now, subscribers) {
             return Tick::NEVER;
         }
+        let Self { roll_call, directory, nodes, announcer, .. } = self;
         let unheard = self.is_ready.then(|| roll_call.poll_unheard(self.own.shards, nodes));
         for (requester, reply) in unheard.into_iter().flatten().flat_map(|it| it.requests) {
             self.work.unheard_requests += 1;
@@ -310,7 +322,8 @@ impl Dispatcher {
     }
 
     fn write_receipts(&mut self, now: Tick) -> Tick {
-        let paces = if self.departure.has_begun() { 0 } else { RECEIPT_PACES };
+        let usual = if now < self.timers.haste { 1 } else { RECEIPT_PACES };
+        let paces = if self.departure.has_begun() { 0 } else { usual };
         if self.received.is_changed() && (self.timers.receipts <= now || paces == 0) {
             let bytes = self.received.write(&mut self.announcer.writes);
             self.timers.receipts = now + self.pace() * paces + Duration::from_micros(bytes);
@@ -357,10 +370,9 @@ impl Dispatcher {
         let has_all_jobs = !self.is_subscribed(now)
             || departure.has_said_farewell
                 && self.roll_call.has_all(self.own.shards, nodes, |from| received.total(from));
-        let expects_claims =
-            nodes.peers().next().is_some() && departure.expects_claims(now, nodes.lists_peers());
+        let expects_claims = departure.expects_claims(now, nodes, self.directory.has_groups());
         let is_settled = has_all_jobs && !expects_claims && self.claims.is_idle();
-        self.outbox.is_empty() && (is_settled || departure.has_given_up(now))
+        self.outbox.is_empty() && self.sent.is_settled() && (is_settled || departure.has_given_up(now))
     }
 
     /// The jobs that have been announced as lost.

@@ -44,6 +44,10 @@ impl Nodes {
         self.others.iter().filter(|(_, it)| it.is_alive).map(|(node, _)| *node)
     }
 
+    pub fn has_foreigners(&self) -> bool {
+        self.others.values().any(|it| it.is_alive && it.is_foreign)
+    }
+
     pub fn known(&self) -> usize {
         self.others.len() + 1
     }
