@@ -1,21 +1,29 @@
 //! `bruit bench client`: publishers and subscribers on the NATS port of bruit, or of any NATS server.
 
-use std::io::ErrorKind;
+use std::fs::File;
+use std::io::{ErrorKind, Write};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+use rand_chacha::ChaCha8Rng;
 
+use super::check::Tally;
 use super::load::{Content, Publisher, Subscriber};
 use super::options::{Common, Traffic};
-use super::process::{self, Relay};
+use super::process::{self, Process, Relay};
 use super::progress::Progress;
 use super::report::Report;
+use super::rival::{free_ports, nats_server};
 use super::schedule::{Latency, Schedule, now};
 use crate::client::{Login, Session, SessionError, client_config};
 use crate::gossip::Message;
@@ -35,9 +43,15 @@ const POLL: Duration = Duration::from_millis(1);
 const QUIET: Duration = Duration::from_secs(5);
 /// Each publisher has a thread and a connection.
 const MAX_ORIGINS: u32 = 1024;
+/// How many in a hundred messages of the mix have 32 B, and each doubling of that up to 16 KiB.
+const MIX_SHARES: [usize; 10] = [35, 23, 15, 10, 7, 4, 3, 1, 1, 1];
+/// One in five of them has these.
+const MIX_HEADERS: &[u8] = b"NATS/1.0\r\nContent-Type: application/json\r\n\
+    traceparent: 00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01\r\n\r\n";
 
 /// The arguments of `bruit bench client`.
 #[derive(Debug, clap::Args)]
+#[command(mut_arg("origins", |origins| origins.default_value_if("mix", "true", "100")))]
 pub struct Args {
     #[command(flatten)]
     common: Common,
@@ -50,6 +64,15 @@ pub struct Args {
     /// A process of the target on this host, whose CPU time and memory are counted. Repeatable
     #[arg(long, value_name = "PID", requires = "target", value_parser = clap::value_parser!(i32).range(1..))]
     target_pid: Vec<i32>,
+    /// Give the same load to this program as well, in turns with the relay
+    #[arg(long, value_name = "PROGRAM", conflicts_with_all = ["target", "retain"])]
+    nats_server: Option<PathBuf>,
+    /// Measure this many times, and report the median of CPU time and of the rate
+    #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u32).range(1..=100))]
+    rounds: u32,
+    /// 100 publishers, 10,000 subjects, payloads of 32 B to 16 KiB, and headers on one in five
+    #[arg(long, conflicts_with_all = ["payload", "keyed"])]
+    mix: bool,
     /// Relays to start. With two, publishers use one and subscribers the other
     #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u8).range(1..=2))]
     nodes: u8,
@@ -63,7 +86,8 @@ pub struct Args {
     #[arg(long, conflicts_with = "target")]
     retain: bool,
     /// How many subjects the messages take in turn
-    #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
+    #[arg(long, value_name = "N", default_value = "1", default_value_if("mix", "true", "10000"))]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
     subjects: u32,
     /// Further connections that stay idle
     #[arg(long, value_name = "N", default_value = "0")]
@@ -83,6 +107,33 @@ pub struct Args {
 }
 
 impl Args {
+    fn content(&self, prefix: &str) -> Content {
+        let mut subjects = Vec::from_iter((0..self.subjects).map(|it| format!("{prefix}.{it}")));
+        let mut shapes = vec![(self.traffic.payload, &[][..])];
+        if self.mix {
+            let sizes = (5..).zip(MIX_SHARES).flat_map(|(bits, share)| vec![1 << bits; share]);
+            shapes = sizes.zip([MIX_HEADERS, b"", b"", b"", b""].into_iter().cycle()).collect();
+            let mut rng = ChaCha8Rng::seed_from_u64(0);
+            shapes.shuffle(&mut rng);
+            subjects.shuffle(&mut rng);
+        }
+        Content { subjects: subjects.into(), shapes: shapes.into(), is_keyed: self.keyed }
+    }
+
+    fn title(&self) -> String {
+        let keyed = if self.keyed { "keyed " } else { "" };
+        let retained = if self.retain { "retained " } else { "" };
+        let over = match (self.tls, self.websocket) {
+            (false, false) => "",
+            (true, false) => " over TLS",
+            (false, true) => " over WebSocket",
+            (true, true) => " over WebSocket and TLS",
+        };
+        let size =
+            if self.mix { "mixed sizes".to_owned() } else { format!("{} B", self.traffic.payload) };
+        format!("Through the NATS port{over}: {keyed}{retained}messages of {size}")
+    }
+
     /// How to reach `server`, which is a `HOST:PORT`.
     fn login(&self, server: &str, ca: Option<&Path>) -> Result<Login> {
         let host =
@@ -113,6 +164,11 @@ impl Certificate {
         ensure!(made.status.success(), "openssl: {}", String::from_utf8_lossy(&made.stderr));
         Ok(directory)
     }
+
+    /// The paths of the chain and the key.
+    fn files(&self) -> [PathBuf; 2] {
+        ["cert", "key"].map(|name| self.0.join(name))
+    }
 }
 
 impl Drop for Certificate {
@@ -133,7 +189,9 @@ struct Servers {
     publishing: Endpoint,
     subscribing: Endpoint,
     pids: Vec<Pid>,
-    relays: Vec<Relay>,
+    /// Those that the benchmark has started, which end with this.
+    _processes: Vec<Process>,
+    io: Option<String>,
 }
 
 impl Servers {
@@ -149,37 +207,82 @@ impl Servers {
             publishing: resolve(&args.target[0])?,
             subscribing: resolve(&args.target[args.target.len() - 1])?,
             pids: args.target_pid.iter().copied().map(Pid::from_raw).collect(),
-            relays: Vec::new(),
+            _processes: Vec::new(),
+            io: None,
         })
     }
 
-    fn start(args: &Args, cpus: &[usize]) -> Result<Self> {
+    fn bruit(args: &Args, cpus: &[usize], tls: Option<&[PathBuf; 2]>) -> Result<Self> {
         let mut flags = args.common.node_flags();
         flags.extend(["--shards=1".to_owned(), format!("--broadcast={}", args.traffic.broadcast)]);
-        let certificate = args.tls.then(Certificate::create).transpose()?;
-        let [chain, key] =
-            ["cert", "key"].map(|name| certificate.as_ref().map(|it| it.0.join(name)));
-        flags.extend(chain.iter().map(|path| format!("--client-tls-cert={}", path.display())));
-        flags.extend(key.iter().map(|path| format!("--client-tls-key={}", path.display())));
+        if let Some([chain, key]) = tls {
+            flags.push(format!("--client-tls-cert={}", chain.display()));
+            flags.push(format!("--client-tls-key={}", key.display()));
+        }
         flags.extend(args.websocket.then(|| "--client-websocket=127.0.0.1:0".to_owned()));
         flags.extend(args.retain.then(|| "--retain=>".to_owned()));
-        let endpoint = |relay: &Relay| {
+        let (mut started, mut io) = (Vec::new(), None);
+        for _ in 0..args.nodes {
+            let relay = Relay::start(cpus, &flags)?;
+            flags.push(format!("--seed={}", relay.address("listen")?));
+            io = relay.field("io").map(str::to_owned);
             let address = relay.address(if args.websocket { "websocket" } else { "client" })?;
-            anyhow::Ok(Endpoint {
-                address,
-                login: args.login(&address.to_string(), chain.as_deref())?,
-            })
-        };
-        let mut relays = vec![Relay::start(cpus, &flags)?];
-        if args.nodes == 2 {
-            flags.push(format!("--seed={}", relays[0].address("listen")?));
-            relays.push(Relay::start(cpus, &flags)?);
+            started.push((relay.process, address));
         }
+        Ok(Self { io, ..Self::of(args, started, tls)? })
+    }
+
+    fn nats(
+        args: &Args,
+        program: &Path,
+        cpus: &[usize],
+        tls: Option<&[PathBuf; 2]>,
+    ) -> Result<Self> {
+        let free = free_ports::<6>()?;
+        let secure =
+            tls.map(|[chain, key]| format!("tls {{ cert_file: {chain:?}, key_file: {key:?} }}"));
+        let start = |index: usize| {
+            let (plain, websocket) = (free[index], free[2 + index]);
+            let mut config = File::from(memfd_create("nats.conf", MFdFlags::MFD_CLOEXEC)?);
+            if args.websocket {
+                let secure = secure.as_deref().unwrap_or("no_tls: true");
+                writeln!(config, "websocket {{ listen: \"{websocket}\", {secure} }}")?;
+            } else {
+                writeln!(
+                    config,
+                    "{}\nserver_name: bench{index}",
+                    secure.as_deref().unwrap_or_default()
+                )?;
+            }
+            if args.nodes == 2 {
+                let (own, other) = (free[4 + index], free[5 - index]);
+                writeln!(
+                    config,
+                    "cluster {{ name: bench, listen: \"{own}\", routes: [\"nats://{other}\"] }}"
+                )?;
+            }
+            let path = format!("/proc/{}/fd/{}", std::process::id(), config.as_raw_fd());
+            let process = nats_server(program, cpus, plain, &["-c", &path])?;
+            Ok((process, if args.websocket { websocket } else { plain }))
+        };
+        Self::of(args, (0..args.nodes.into()).map(start).collect::<Result<_>>()?, tls)
+    }
+
+    fn of(
+        args: &Args,
+        started: Vec<(Process, SocketAddr)>,
+        tls: Option<&[PathBuf; 2]>,
+    ) -> Result<Self> {
+        let endpoint = |address: SocketAddr| {
+            let chain = tls.map(|[chain, _]| chain.as_path());
+            anyhow::Ok(Endpoint { address, login: args.login(&address.to_string(), chain)? })
+        };
         Ok(Self {
-            publishing: endpoint(&relays[relays.len() - 1])?,
-            subscribing: endpoint(&relays[0])?,
-            pids: relays.iter().map(|relay| relay.process.pid()).collect(),
-            relays,
+            publishing: endpoint(started[started.len() - 1].1)?,
+            subscribing: endpoint(started[0].1)?,
+            pids: started.iter().map(|(process, _)| process.pid()).collect(),
+            _processes: started.into_iter().map(|(process, _)| process).collect(),
+            io: None,
         })
     }
 
@@ -198,83 +301,121 @@ pub fn run(args: &Args) -> Result<()> {
     // The servers get the first CPU and the load the others. Pin a target likewise.
     let cpus = process::allowed_cpus();
     let (first, others) = cpus.split_at(cpus.len().min(1));
-    let servers = match args.target.is_empty() {
-        true => Servers::start(args, first)?,
+    let certificate = (args.tls && args.target.is_empty()).then(Certificate::create).transpose()?;
+    let tls = certificate.as_ref().map(Certificate::files);
+    let mut all = vec![match args.target.is_empty() {
+        true => Servers::bruit(args, first, tls.as_ref())?,
         false => Servers::named(args)?,
-    };
+    }];
+    if let Some(program) = &args.nats_server {
+        all.push(Servers::nats(args, program, first, tls.as_ref())?);
+    }
+    // The servers have read it, and a run that is interrupted must not leave it behind.
+    drop(certificate);
     if !others.is_empty() {
         process::pin(others)?;
     }
+    let outcomes = measure(args, &all)?;
 
-    // No other run on the same server shares these subjects.
-    let prefix = format!("{:06x}", rand::random::<u32>() >> 8);
-    let _idle = connect_idle(args, &servers.subscribing, &prefix)?;
-    let (near, far) = (connect(&servers.publishing)?, connect(&servers.subscribing)?);
-    probe(near, far, &format!("{prefix}.probe"), args.traffic.payload)?;
-    let warm_up = args.common.duration.min(WARM_UP);
-    load(args, &servers, &format!("{prefix}.w"), "warming up", warm_up)?;
-    let Run { subscribers, offered, accepted, elapsed, cpu } =
-        load(args, &servers, &format!("{prefix}.m"), "measuring", args.common.duration)?;
-
-    let keyed = if args.keyed { "keyed " } else { "" };
-    let retained = if args.retain { "retained " } else { "" };
-    let over = match (args.tls, args.websocket) {
-        (false, false) => "",
-        (true, false) => " over TLS",
-        (false, true) => " over WebSocket",
-        (true, true) => " over WebSocket and TLS",
-    };
-    let title = format!(
-        "Through the NATS port{over}: {keyed}{retained}messages of {} B",
-        args.traffic.payload
-    );
-    let (mut report, mut latency) = (Report::new(title), Latency::default());
-    if let Some(io) = servers.relays.first().and_then(|relay| relay.field("io")) {
+    let (mut report, servers, ours) = (Report::new(args.title()), &all[0], &outcomes[0]);
+    if let Some(io) = &servers.io {
         report.text("io", "backend", io);
     }
-    subscribers.iter().for_each(|subscriber| latency.merge(&subscriber.seen().latency));
-    let tally = subscribers.iter().map(|subscriber| subscriber.seen().tally()).sum();
-    report.totals(offered, accepted, args.subscribers.into(), tally);
-    report.rate(accepted, elapsed).latency(&latency);
+    report.totals(ours.offered, ours.accepted, args.subscribers.into(), ours.tally);
+    report.count("msgs_per_s", "messages a second", median(&ours.rates).round() as u64);
+    report.latency(&ours.latency);
+    let cpu = median(&ours.cpu_ns);
     if !servers.pids.is_empty() {
-        let each = cpu.as_nanos() as f64 / accepted as f64;
-        report.number("relay_cpu_ns_per_msg", "server CPU a message", each, "ns");
+        report.number("relay_cpu_ns_per_msg", "server CPU a message", cpu, "ns");
         report.peak_rss(servers.pids.iter().copied().map(process::peak_rss).sum::<Result<_>>()?);
+    }
+    if let Some(theirs) = outcomes.get(1) {
+        let due = theirs.accepted * u64::from(args.subscribers);
+        let micros = |fraction| theirs.latency.quantile(fraction).as_secs_f64() * 1e6;
+        report
+            .count("nats_lost", "nats-server: lost", due.saturating_sub(theirs.tally.delivered))
+            .count("nats_msgs_per_s", "nats-server: a second", median(&theirs.rates).round() as u64)
+            .number("nats_p50_us", "nats-server: median", micros(0.5), "µs")
+            .number("nats_p99_us", "nats-server: 99%", micros(0.99), "µs")
+            .number("nats_cpu_ns_per_msg", "nats-server: CPU", median(&theirs.cpu_ns), "ns")
+            .number("cpu_share", "CPU as a share of that", cpu / median(&theirs.cpu_ns), "");
     }
     report.print(args.common.json)
 }
 
-/// One spell of load.
-struct Run {
-    subscribers: Vec<Subscriber>,
+/// What spells of load have come to.
+#[derive(Default)]
+struct Outcome {
     offered: u64,
     accepted: u64,
-    elapsed: Duration,
-    cpu: Duration,
+    tally: Tally,
+    latency: Latency,
+    /// For each spell: messages a second, and CPU time a message.
+    rates: Vec<f64>,
+    cpu_ns: Vec<f64>,
 }
 
+fn median(figures: &[f64]) -> f64 {
+    let mut sorted = figures.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted[sorted.len() / 2]
+}
+
+/// Warms each set of servers up, and then loads them in turns.
+fn measure(args: &Args, all: &[Servers]) -> Result<Vec<Outcome>> {
+    // No other run on the same server shares these subjects.
+    let prefix = format!("{:06x}", rand::random::<u32>() >> 8);
+    let (mut idle, mut outcomes) = (Vec::new(), Vec::new());
+    for servers in all {
+        idle.push(connect_idle(args, &servers.subscribing, &prefix)?);
+        let (near, far) = (connect(&servers.publishing)?, connect(&servers.subscribing)?);
+        probe(near, far, &format!("{prefix}.probe"), args.content("").max_size())?;
+        let step = ("warming up", WARM_UP.min(args.common.duration * args.rounds));
+        load(args, servers, &format!("{prefix}.w"), step, &mut Outcome::default())?;
+        outcomes.push(Outcome::default());
+    }
+    for round in 0..args.rounds {
+        for (servers, outcome) in all.iter().zip(&mut outcomes) {
+            let step = ("measuring", args.common.duration);
+            load(args, servers, &format!("{prefix}.{round}"), step, outcome)?;
+        }
+    }
+    Ok(outcomes)
+}
+
+/// Adds one spell of load to `outcome`.
 fn load(
     args: &Args,
     servers: &Servers,
     prefix: &str,
-    step: &str,
-    duration: Duration,
-) -> Result<Run> {
-    let subjects = (0..args.subjects).map(|number| format!("{prefix}.{number}")).collect();
-    let content = Content { subjects, size: args.traffic.payload, is_keyed: args.keyed };
+    (step, duration): (&str, Duration),
+    outcome: &mut Outcome,
+) -> Result<()> {
+    let content = args.content(prefix);
     let pattern = format!("{prefix}.{}", if args.subjects == 1 { "0" } else { "*" });
     let Endpoint { address, login } = &servers.subscribing;
     let subscribe =
         |_| Subscriber::start_over(dial(*address)?, login, &pattern, args.traffic.origins);
     let subscribers = (0..args.subscribers).map(subscribe).collect::<Result<Vec<_>>>()?;
+    // A subscription made after those has crossed to the publishers' server, so they have too.
+    let (near, far) = (connect(&servers.publishing)?, connect(&servers.subscribing)?);
+    probe(near, far, &format!("{prefix}{:x}", rand::random::<u32>()), 0)?;
 
     let (cpu_before, progress) = (servers.cpu_time()?, Progress::start(step, duration));
     let (start, schedules) =
         publish(args, &servers.publishing, &content, duration, &subscribers, &progress)?;
     let accepted = schedules.iter().map(Schedule::sent).sum();
-    let offered = schedules.iter().map(Schedule::offered).sum();
     let elapsed = (await_deliveries(&subscribers, accepted)? - start).max(duration);
-    Ok(Run { subscribers, offered, accepted, elapsed, cpu: servers.cpu_time()? - cpu_before })
+    let cpu = servers.cpu_time()? - cpu_before;
+    outcome.offered += schedules.iter().map(Schedule::offered).sum::<u64>();
+    outcome.accepted += accepted;
+    outcome.rates.push(accepted as f64 / elapsed.as_secs_f64());
+    outcome.cpu_ns.push(cpu.as_nanos() as f64 / accepted as f64);
+    for seen in subscribers.iter().map(Subscriber::seen) {
+        outcome.tally = outcome.tally + seen.tally();
+        outcome.latency.merge(&seen.latency);
+    }
+    Ok(())
 }
 
 pub(super) fn dial(address: SocketAddr) -> Result<TcpStream> {
@@ -349,10 +490,13 @@ fn publish(
     progress: &Progress,
 ) -> Result<(Tick, Vec<Schedule>)> {
     let (origins, rate) = (u64::from(args.traffic.origins), args.common.rate);
-    let window = (WINDOW / (content.size + OVERHEAD)) as u64 / origins + 2;
+    let window = (WINDOW / (content.mean_size() + OVERHEAD)) as u64 / origins + 2;
     let start = now() + POLL * (5 + args.traffic.origins);
     let start_one = |origin: u64| {
-        let schedule = Schedule::new(start, duration, rate.map(|rate| (rate + origin) / origins));
+        // Publishers at a fixed rate take turns, and do not all send at the same instant.
+        let phase = Duration::from_nanos(rate.map_or(0, |rate| origin * 1_000_000_000 / rate));
+        let schedule =
+            Schedule::new(start + phase, duration, rate.map(|rate| (rate + origin) / origins));
         let limit = if rate.is_some() { u64::MAX } else { window };
         Publisher::start_over(
             dial(server.address)?,

@@ -25,10 +25,32 @@ const LISTEN_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Content {
     /// The subjects, which messages take in turn.
     pub subjects: Arc<[String]>,
-    /// The size of each payload.
-    pub size: usize,
+    /// The payload sizes and header blocks, which messages take in turn.
+    pub shapes: Arc<[(usize, &'static [u8])]>,
     /// Whether each message has a key of its own.
     pub is_keyed: bool,
+}
+
+impl Content {
+    /// Payloads of `size` bytes on one subject.
+    pub fn new(subject: &str, size: usize) -> Self {
+        let shapes = [(size, &[][..])].into();
+        Self { subjects: [subject.to_owned()].into(), shapes, is_keyed: false }
+    }
+
+    /// The longest message.
+    pub fn max_size(&self) -> usize {
+        self.sizes().max().unwrap_or(0)
+    }
+
+    /// How long messages are on average.
+    pub fn mean_size(&self) -> usize {
+        self.sizes().sum::<usize>() / self.shapes.len()
+    }
+
+    fn sizes(&self) -> impl Iterator<Item = usize> {
+        self.shapes.iter().map(|(size, headers)| size + headers.len())
+    }
 }
 
 /// Sends stamped messages on a schedule.
@@ -55,8 +77,7 @@ impl Publisher {
         size: usize,
         schedule: Schedule,
     ) -> Result<Self> {
-        let content = Content { subjects: [subject.to_owned()].into(), size, is_keyed: false };
-        Self::start_with(stream, content, origin, schedule, u64::MAX)
+        Self::start_with(stream, Content::new(subject, size), origin, schedule, u64::MAX)
     }
 
     /// Starts to publish `content`, and waits after `limit` messages for [`Publisher::allow`].
@@ -126,23 +147,30 @@ fn publish(
     mut schedule: Schedule,
     state: &PublisherState,
 ) -> Result<Schedule, SessionError> {
-    let (mut payload, mut digits) = (vec![0; content.size], itoa::Buffer::new());
-    let mut subjects = content.subjects.iter().cycle();
+    let (mut buffer, mut digits) = (vec![0; content.max_size()], itoa::Buffer::new());
+    let burst = BURST_BYTES.div_ceil(content.mean_size()) as u64;
+    let (mut subjects, mut shapes) =
+        (in_turn(&content.subjects, origin), in_turn(&content.shapes, origin));
     let mut listened = now();
     while !state.must_stop.load(Ordering::Relaxed) {
         let time = now();
         let limit = state.limit.load(Ordering::Relaxed);
-        let mut room =
-            limit.saturating_sub(schedule.sent()).min(BURST_BYTES.div_ceil(content.size) as u64);
+        let mut room = limit.saturating_sub(schedule.sent()).min(burst);
         while let Some(scheduled) = schedule.due(time).filter(|_| room > 0) {
-            Stamp { origin, number: schedule.sent(), scheduled }.write(&mut payload);
+            let (size, headers) = shapes.next().copied().unwrap_or_default();
+            let payload = &mut buffer[..size];
+            Stamp { origin, number: schedule.sent(), scheduled }.write(payload);
             let key = if content.is_keyed {
                 digits.format(schedule.sent() << 24 | u64::from(origin))
             } else {
                 ""
             };
             let subject = subjects.next().map_or("", String::as_str);
-            session.publish(&Message::new(subject, &payload).with_key(key.as_bytes()))?;
+            session.publish(&Message {
+                headers,
+                key: key.as_bytes(),
+                ..Message::new(subject, payload)
+            })?;
             schedule.advance();
             room -= 1;
         }
@@ -162,6 +190,12 @@ fn publish(
     }
     session.confirm()?;
     Ok(schedule)
+}
+
+/// Goes round `items` for ever. Each origin starts at a place of its own.
+fn in_turn<T>(items: &[T], origin: u32) -> impl Iterator<Item = &T> {
+    const STRIDE: usize = 7919;
+    items[origin as usize * STRIDE % items.len()..].iter().chain(items.iter().cycle())
 }
 
 fn answer_pings(session: &mut Session<TcpStream>) -> Result<(), SessionError> {

@@ -90,8 +90,7 @@ pub fn run(args: &Args) -> Result<()> {
     let started = now();
     let joiner = Relay::start(&[], &["--name=joiner", &seed])?;
     let subscriber = Subscriber::start(dial(&joiner)?, "live", 1)?;
-    let content =
-        Content { subjects: ["live".to_owned()].into(), size: args.payload, is_keyed: false };
+    let content = Content::new("live", args.payload);
     let schedule = Schedule::new(now(), PATIENCE, Some(args.rate));
     let publisher = Publisher::start_with(dial(&first)?, content, 0, schedule, u64::MAX)?;
     await_values(&joiner, args.subjects)?;

@@ -230,6 +230,7 @@ fn the_benchmark_accounts_for_every_message_on_its_own_relays_and_on_a_target() 
     for flags in [
         "--nodes=2 --origins=2 --subjects=5",
         "--tls --websocket",
+        "--mix --origins=4 --rounds=2",
         &format!("{target} --keyed --connections=20 --subscriptions=100"),
     ] {
         let mut bench = bruit(&["bench", "client", "--json", "--seconds=0.2"]);

@@ -155,7 +155,7 @@ fn joining(node: &Node) -> Vec<String> {
 
 fn publish(node: &Node, origin: u32, length: Duration) -> Publisher {
     let Resident { payload_bytes: size, rate, is_keyed, .. } = RESIDENTS[origin as usize];
-    let content = Content { subjects: [format!("load.{origin}")].into(), size, is_keyed };
+    let content = Content { is_keyed, ..Content::new(&format!("load.{origin}"), size) };
     let schedule = Schedule::new(now(), length, Some(rate));
     Publisher::start_with(node.connect("client"), content, origin, schedule, u64::MAX).unwrap()
 }

@@ -162,8 +162,7 @@ impl Load {
         let subscriber = Subscriber::start(dial(far)?, "load", args.origins)?;
         await_route(dial(near)?, dial(far)?, "probe", args.payload)?;
         let rivals = Rivals::start(&emulator.sites, args.tcp_flows)?;
-        let content =
-            Content { subjects: ["load".to_owned()].into(), size: args.payload, is_keyed: false };
+        let content = Content::new("load", args.payload);
         let (start, origins) = (now() + POLL * args.origins, u64::from(args.origins));
         let publish = |origin: u32| {
             let rate = args.rate.map(|rate| (rate + u64::from(origin)) / origins);
