@@ -87,6 +87,7 @@ mod shard;
 pub mod sim;
 #[cfg(all(feature = "cli", not(feature = "internals")))]
 mod sim;
+mod words;
 
 /// Without the NATS port, only its rules for subjects, headers and slow readers, which the Rust API shares.
 #[cfg(not(feature = "client"))]

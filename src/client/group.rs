@@ -31,7 +31,14 @@ impl Extent {
 
     #[inline]
     pub fn is_full(&self, subscribers: usize) -> bool {
-        self.count == MAX_GROUP || self.len >= FULL_LEN || self.len * subscribers >= FULL_COPIES_LEN
+        self.count == MAX_GROUP
+            || self.len >= FULL_LEN
+            || self.copies_len(subscribers) >= FULL_COPIES_LEN
+    }
+
+    #[inline]
+    pub fn copies_len(&self, subscribers: usize) -> usize {
+        self.len * subscribers
     }
 
     #[inline]

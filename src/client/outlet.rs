@@ -2,6 +2,9 @@
 //!
 //! Output is written straight into the host's queue while that is short. Beyond that, and for TLS
 //! and WebSocket, it waits in a [`Backlog`] and is fed on as the client takes it.
+//!
+//! A client that is sent much in each turn gets several turns' output in one write. Each write ends in
+//! a short segment and wakes the reader, which costs about as much as 20 KiB more would.
 
 use std::io::IoSlice;
 
@@ -20,10 +23,15 @@ const MAX_DIRECT: usize = 1 << 20;
 const MAX_STAGED: usize = 32 << 20;
 /// Sealed at once, so that the copies stay in the cache. It is also the longest WebSocket frame.
 const SEALED_AT_ONCE: usize = 64 << 10;
-/// The backlog that one turn sends, over all clients.
+/// The backlog that one turn sends, over all clients, and what it copies for them.
 const TURN_BYTES: usize = 4 << 20;
 /// A backlog this short is sent even when the turn has had its fill, so that no `PONG` waits.
 const URGENT: usize = 512;
+/// An outlet that is given this much in a turn is streaming: more will probably come in the next.
+const STREAMING: usize = 32 << 10;
+/// What a streaming outlet gathers for one write, and what all may, so that it stays in the cache.
+const GATHERED: usize = 256 << 10;
+const GATHERED_IN_ALL: usize = 2 << 20;
 
 /// How a client is coping with what it is sent.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,6 +43,30 @@ pub(super) enum Pressure {
     Overflow,
 }
 
+/// The bytes that a turn has copied for subscribers. Once a count is high, its source waits for the next
+/// turn, so that other clients are served in between.
+#[derive(Default)]
+pub(super) struct Copied {
+    pub for_publishers: usize,
+    pub for_cluster: usize,
+}
+
+impl Copied {
+    #[inline]
+    pub fn holds_publishers(&self) -> bool {
+        self.for_publishers > TURN_BYTES
+    }
+
+    #[inline]
+    pub fn holds_cluster(&self) -> bool {
+        self.for_cluster > TURN_BYTES
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.holds_publishers() || self.holds_cluster()
+    }
+}
+
 /// The limits and accounts that all outlets of a shard share.
 pub(super) struct Outflow {
     max_pending: usize,
@@ -43,11 +75,15 @@ pub(super) struct Outflow {
     pub limit: usize,
     negligible: usize,
     direct: usize,
+    gathered: usize,
+    /// Whether an outlet is streaming, and so needs another turn.
+    pub has_streaming: bool,
     /// The sum of the watched outlets' own memory.
     own: usize,
     pub bodies: Bodies,
     /// What this turn may still send of backlogs.
     pub allowance: usize,
+    pub copied: Copied,
     /// The outlets that need [`Outlet::feed`] in each turn.
     pub watched: Vec<StreamId>,
     /// Whether any outlet is holding publishers back.
@@ -64,9 +100,12 @@ impl Outflow {
             limit: 0,
             negligible: 0,
             direct: 0,
+            gathered: 0,
+            has_streaming: false,
             own: 0,
             bodies: Bodies::default(),
             allowance: 0,
+            copied: Copied::default(),
             watched: Vec::new(),
             is_held: false,
             pacer,
@@ -83,7 +122,9 @@ impl Outflow {
         self.negligible = NEGLIGIBLE.min(share(connections));
         self.direct = share(self.watched.len()).clamp(NEGLIGIBLE, MAX_DIRECT);
         self.direct = self.direct.min(Pacer::slack(self.max_pending));
-        self.allowance = TURN_BYTES;
+        self.gathered =
+            (GATHERED_IN_ALL / self.watched.len().max(1)).min(GATHERED).min(self.direct / 2);
+        (self.allowance, self.has_streaming) = (TURN_BYTES, false);
     }
 
     /// The memory that waits for clients.
@@ -125,6 +166,9 @@ pub(super) struct Outlet {
     pending: usize,
     /// While watched: the memory that those take, without shared bodies.
     own: usize,
+    /// While watched: what it has been given in this turn, and whether it was streaming in the last.
+    added: usize,
+    is_streaming: bool,
     backlog: Backlog,
     credit: Credit,
 }
@@ -132,7 +176,17 @@ pub(super) struct Outlet {
 impl Outlet {
     pub fn new(stream: StreamId) -> Self {
         let (wrapping, backlog, credit) = (Wrapping::Plain, Backlog::default(), Credit::FULL);
-        Self { stream, wrapping, is_watched: false, pending: 0, own: 0, backlog, credit }
+        Self {
+            stream,
+            wrapping,
+            is_watched: false,
+            pending: 0,
+            own: 0,
+            added: 0,
+            is_streaming: false,
+            backlog,
+            credit,
+        }
     }
 
     /// Queues `size.0` whole messages or lines: what `append` writes in at most `size.1` bytes,
@@ -168,7 +222,8 @@ impl Outlet {
         if is_keeping_up {
             self.credit = Credit::FULL;
         }
-        if is_plain && is_keeping_up && self.backlog.is_empty() {
+        self.added += len;
+        if is_plain && is_keeping_up && !self.is_streaming && self.backlog.is_empty() {
             let Some(queue) = wires.output(self.stream) else { return Pressure::Fine };
             let before = queue.len();
             append(queue);
@@ -232,6 +287,12 @@ impl Outlet {
     /// Passes backlog on, and says until when publishers should wait for this client.
     pub fn feed(&mut self, now: Tick, flow: &mut Outflow, wires: &mut impl Wires) -> Option<Tick> {
         let mut most = if self.backlog.len() <= URGENT { URGENT } else { flow.allowance };
+        self.is_streaming =
+            std::mem::take(&mut self.added) >= STREAMING && flow.gathered > STREAMING;
+        if self.is_streaming && (1..flow.gathered).contains(&self.backlog.len()) {
+            most = 0;
+        }
+        flow.has_streaming |= self.is_streaming;
         let has_had_turn = most > 0;
         most = most.min(MAX_DIRECT);
         while most > 0 && self.has_backlog() {
@@ -243,7 +304,7 @@ impl Outlet {
         if has_had_turn && (holds_until.is_some() || self.has_backlog()) {
             wires.notify_drained(self.stream);
         }
-        if self.backlog.is_empty() && self.pending <= flow.negligible {
+        if self.backlog.is_empty() && self.pending <= flow.negligible && !self.is_streaming {
             self.set_own(flow, 0);
             (self.is_watched, self.pending) = (false, 0);
         } else {

@@ -1,6 +1,7 @@
 //! Reads the commands that clients send, in place: every field borrows from the input.
 
 use crate::gossip::Message;
+use crate::words;
 
 /// The longest protocol line, as in nats-server.
 pub const MAX_LINE: usize = 4096;
@@ -88,16 +89,22 @@ pub fn parse_usual(input: &[u8], max_payload: usize) -> Option<(Message<'_>, usi
 /// Takes a word and the one space after it.
 #[inline(always)]
 fn take_word<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
-    let (word, after) = rest.split_at(rest.iter().position(|byte| *byte <= b' ')?);
+    let (word, after) = rest.split_at(words::position(rest, |word| words::below(word, b'!'))?);
     *rest = after.strip_prefix(b" ")?;
     (!word.is_empty()).then_some(word)
 }
 
 #[inline(always)]
 fn take_number<const N: usize>(rest: &mut &[u8], end: &[u8; N]) -> Option<usize> {
-    let (digits, after) = rest.split_at(rest.iter().position(|byte| !byte.is_ascii_digit())?);
-    *rest = after.strip_prefix(end)?;
-    usize::try_from(number(digits)?).ok()
+    // A longer number is left to the general parser.
+    let (mut value, mut digits) = (0, 0);
+    while digits < 9
+        && let digit @ 0..10 = rest.get(digits)?.wrapping_sub(b'0')
+    {
+        (value, digits) = (value * 10 + usize::from(digit), digits + 1);
+    }
+    *rest = rest[digits..].strip_prefix(end)?;
+    (digits > 0).then_some(value)
 }
 
 fn parse_control<'a>(line: &Line<'a>) -> Result<Command<'a>, Unparsed> {

@@ -6,6 +6,7 @@
 
 use crate::gossip::message::MAX_SUBJECT;
 use crate::gossip::{Message, subject};
+use crate::words;
 
 /// Where subscribers find gap notices, as JSON.
 pub const GAP_SUBJECT: &str = "$BRUIT.gap";
@@ -41,14 +42,28 @@ pub(super) fn is_word(word: &[u8]) -> bool {
 /// Whether clients can publish to `subject` and be sent it.
 #[inline]
 pub fn is_subject(subject: &[u8]) -> bool {
-    // One pass without branches settles the usual case: visible ASCII and no wildcard.
-    let (mut is_plain, mut last) = (subject.len() <= MAX_SUBJECT, b'.');
-    for &byte in subject {
-        let is_empty_token = (byte == b'.') & (last == b'.');
-        is_plain &= byte.is_ascii_graphic() & (byte != b'*') & (byte != b'>') & !is_empty_token;
-        last = byte;
-    }
-    (is_plain && last != b'.') || (is_word(subject) && subject::is_literal(subject))
+    // The usual case is visible ASCII with no wildcard.
+    let fault = |word| {
+        let dots = words::equal(word, b'.');
+        words::invisible(word)
+            | words::equal(word, b'*')
+            | words::equal(word, b'>')
+            | (dots & dots << 8)
+    };
+    let is_plain = words::is_faultless(subject, fault).unwrap_or_else(|| {
+        fault(
+            subject
+                .iter()
+                .fold(u64::from_le_bytes([b'x'; 8]), |word, byte| word << 8 | u64::from(*byte)),
+        ) == 0
+    });
+    let has_tokens = !matches!(subject, [] | [b'.', ..] | [.., b'.']);
+    (is_plain && has_tokens && subject.len() <= MAX_SUBJECT) || is_unusual_subject(subject)
+}
+
+#[cold]
+fn is_unusual_subject(subject: &[u8]) -> bool {
+    is_word(subject) && subject::is_literal(subject)
 }
 
 /// Whether clients can subscribe to `pattern`.
@@ -64,16 +79,8 @@ pub fn is_queue_name(name: &[u8]) -> bool {
 /// Whether `key` can be the value of a header.
 #[inline]
 pub fn is_key(key: &[u8]) -> bool {
-    const EACH: u64 = u64::MAX / 0xff;
-    // Eight bytes at a time: a byte's top bit ends up set if it is below `!` or above `~`.
-    let faults = |word: &[u8; 8]| {
-        let word = u64::from_le_bytes(*word);
-        (word.wrapping_sub(0x21 * EACH) | word.wrapping_add(EACH) | word) & (0x80 * EACH)
-    };
-    match key.last_chunk() {
-        Some(last) => key.as_chunks().0.iter().all(|word| faults(word) == 0) && faults(last) == 0,
-        None => !key.is_empty() && key.iter().all(u8::is_ascii_graphic),
-    }
+    words::is_faultless(key, words::invisible)
+        .unwrap_or_else(|| !key.is_empty() && key.iter().all(u8::is_ascii_graphic))
 }
 
 /// The `Nats-Msg-Id` of a header block, empty if it has none, or `None` if the block is malformed.
@@ -102,25 +109,34 @@ pub(super) fn with_header_key(message: Message<'_>) -> Option<Message<'_>> {
 
 #[inline(never)]
 fn search_fields(fields: &[u8]) -> Option<&[u8]> {
-    let mut lines = str::from_utf8(fields.strip_prefix(VERSION)?).ok()?.split("\r\n");
-    let is_one_line = |line: &str| memchr::memchr2(b'\r', b'\n', line.as_bytes()).is_none();
-    lines.next().filter(|status| is_one_line(status) && is_status(status))?;
+    let mut rest = fields.strip_prefix(VERSION)?;
+    if !rest.is_ascii() {
+        str::from_utf8(rest).ok()?;
+    }
+    take_line(&mut rest).filter(|status| is_status(status))?;
     let mut key = None;
-    for line in lines {
-        let (name, value) = line.split_once(':').filter(|_| is_one_line(line))?;
-        if !is_key(name.as_bytes()) {
+    while !rest.is_empty() {
+        rest = rest.strip_prefix(b"\r\n")?;
+        let line = take_line(&mut rest)?;
+        let (name, value) = line.split_at(words::position(line, |word| words::equal(word, b':'))?);
+        if !is_key(name) {
             return None;
         }
-        if name.as_bytes().eq_ignore_ascii_case(KEY_NAME) {
-            key.get_or_insert(value.as_bytes().trim_ascii());
+        if name.eq_ignore_ascii_case(KEY_NAME) {
+            key.get_or_insert(value[1..].trim_ascii());
         }
     }
     Some(key.unwrap_or_default())
 }
 
+/// Takes what comes before the first carriage return or line feed.
+fn take_line<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
+    rest.split_off(..memchr::memchr2(b'\r', b'\n', rest).unwrap_or(rest.len()))
+}
+
 /// Nothing, or a code of three digits with an optional description.
-fn is_status(status: &str) -> bool {
-    match status.trim_start_matches(' ').as_bytes() {
+fn is_status(status: &[u8]) -> bool {
+    match &status[status.iter().take_while(|byte| **byte == b' ').count()..] {
         [] => true,
         [b'1'..=b'9', b'0'..=b'9', b'0'..=b'9', rest @ ..] => matches!(rest, [] | [b' ', ..]),
         _ => false,
@@ -226,6 +242,9 @@ fn write_number(number: usize, out: &mut Vec<u8>) {
         0..10 => out.extend_from_slice(&[b' ', digit(1)]),
         10..100 => out.extend_from_slice(&[b' ', digit(10), digit(1)]),
         100..1000 => out.extend_from_slice(&[b' ', digit(100), digit(10), digit(1)]),
+        1000..10_000 => {
+            out.extend_from_slice(&[b' ', digit(1000), digit(100), digit(10), digit(1)])
+        }
         _ => write_word(itoa::Buffer::new().format(number).as_bytes(), out),
     }
 }

@@ -32,6 +32,8 @@ pub(super) struct Switch {
     /// Whether jobs may come for this shard, even if it has no subscribers any more.
     expects_jobs: bool,
     first_sender: usize,
+    /// Whether the bus left the services no room for the lanes in the last turn.
+    has_bus_filled_turn: bool,
     /// Whether a publisher or a lane found the bus full in this turn.
     pub is_stalled: bool,
     pub counters: ShardCounters,
@@ -60,6 +62,7 @@ impl Switch {
             subscribers: 0,
             expects_jobs: false,
             first_sender: 0,
+            has_bus_filled_turn: false,
             is_stalled: false,
             counters,
             drops,
@@ -83,7 +86,7 @@ impl Switch {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn publish(
         &mut self,
         now: Tick,
@@ -93,20 +96,42 @@ impl Switch {
         key: Option<Key>,
         requester: Option<u64>,
     ) -> Result<Published, PublishError> {
-        let Self { id, lanes, keys, retained, jobs, port, is_stalled, drops, .. } = self;
-        let publisher: ServiceSet = 1 << service;
-        let has_neighbours = self.subscribers & !publisher != 0;
-        let is_routed = jobs.dispatcher.may_route(now, message.subject) || requester.is_some();
-        let plan = is_routed.then(|| {
+        let has_neighbours = self.subscribers & !(1 << service) != 0;
+        let is_routed = self.jobs.dispatcher.may_route(now, message.subject) || requester.is_some();
+        if is_routed
+            || has_neighbours
+            || self.port.has_audience()
+            || self.retained.applier.is_retained(message)
+        {
             let is_keyed = key.is_some() && message.reply.is_empty();
-            jobs.dispatcher.plan(Publication {
-                service,
-                message,
-                is_keyed,
-                requester,
-                has_neighbours,
-            })
-        });
+            let publication = Publication { service, message, is_keyed, requester, has_neighbours };
+            return self.publish_widely(now, producer, publication, key, is_routed);
+        }
+        let is_fresh = match key {
+            Some(key) => {
+                let hand_to_lane = || self.lanes.publish(now, producer, message.into());
+                self.keys.admit(now, key, !message.reply.is_empty(), hand_to_lane)?
+            }
+            None => self.lanes.publish(now, producer, message.into()).map(|()| true)?,
+        };
+        self.drops.repeated_key_at_publish += u64::from(!is_fresh);
+        Ok(if is_fresh { Published::Fresh } else { Published::Repeat })
+    }
+
+    /// Publishes a message that the bus, a queue group or the retained values may need too.
+    #[inline(never)]
+    fn publish_widely(
+        &mut self,
+        now: Tick,
+        producer: &mut Producer,
+        publication: Publication<'_>,
+        key: Option<Key>,
+        is_routed: bool,
+    ) -> Result<Published, PublishError> {
+        let Self { id, lanes, keys, retained, jobs, port, is_stalled, drops, .. } = self;
+        let Publication { service, message, has_neighbours, .. } = publication;
+        let publisher: ServiceSet = 1 << service;
+        let plan = is_routed.then(|| jobs.dispatcher.plan(publication));
         let routing = if is_routed { jobs.dispatcher.routing() } else { &[] };
         let for_self = has_neighbours || plan.as_ref().is_some_and(|plan| plan.returns);
         let is_retained = retained.applier.is_retained(message);
@@ -157,6 +182,9 @@ impl Switch {
         streams: &mut Streams,
         services: &mut [Box<dyn Service>],
     ) {
+        if std::mem::take(&mut self.has_bus_filled_turn) && self.lanes.has_deliveries() {
+            return;
+        }
         let shards = self.port.wakers().len();
         // A sender that keeps up must not keep the turn from ending, nor always come first.
         self.first_sender = (self.first_sender + 1) % shards;
@@ -184,6 +212,7 @@ impl Switch {
                     self.retained.applier.note_received(from, number);
                 }
                 self.port.give_back(from, batch);
+                self.has_bus_filled_turn = is_behind(services);
             }
         }
     }

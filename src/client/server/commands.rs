@@ -19,6 +19,7 @@ use crate::gossip::subject::RESERVED_PREFIX;
 use crate::gossip::{Message, PublishError};
 use crate::io::StreamId;
 use crate::time::Tick;
+use crate::words::is_same;
 
 const OK: &str = "+OK\r\n";
 /// A user over its quota waits this much longer, so that it is woken for batches, not for messages.
@@ -61,7 +62,10 @@ impl Server {
                 // That may have closed the connection, and with it a part of the route.
                 self.subscriptions.resolve(first.subject, &mut self.connections);
             }
-            let mut is_held = self.fan_out(now, host.wires(), group, extent, audience);
+            let copied = &mut self.outflow.copied;
+            copied.for_publishers += extent.copies_len(self.subscriptions.route.targets.len());
+            let mut is_held = copied.holds_publishers();
+            is_held |= self.fan_out(now, host.wires(), group, extent, audience);
             if !self.own_jobs.is_empty() {
                 let (is_taken, holds) = self.give_own_jobs(now, host, group, audience);
                 (is_unheard, is_held) = (is_unheard && !is_taken, is_held || holds);
@@ -104,7 +108,7 @@ impl Server {
         let is_proper = self.subscriptions.resolve(messages[0].subject, &mut self.connections);
         let (mut subject, mut is_allowed) = (&[][..], false);
         for (message, key) in messages.iter().zip(keys) {
-            let is_new = message.subject != subject;
+            let is_new = !is_same(message.subject, subject);
             subject = message.subject;
             if extent.count > 0
                 && is_new

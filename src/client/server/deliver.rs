@@ -57,7 +57,7 @@ impl Server {
                         || self.subscriptions.shares_route(subject, connections))
             });
             if !joins && !group.is_empty() {
-                self.fan_out(now, wires, &group, std::mem::take(&mut extent), Audience::All);
+                self.deliver(now, wires, &group, std::mem::take(&mut extent));
                 group.clear();
             }
             let is_routed = joins || self.subscriptions.resolve(subject, &mut self.connections);
@@ -72,8 +72,21 @@ impl Server {
             }
         }
         if !group.is_empty() {
-            self.fan_out(now, wires, &group, extent, Audience::All);
+            self.deliver(now, wires, &group, extent);
         }
+    }
+
+    #[inline]
+    fn deliver(
+        &mut self,
+        now: Tick,
+        wires: &mut impl Wires,
+        group: &[Message<'_>],
+        extent: Extent,
+    ) {
+        self.outflow.copied.for_cluster +=
+            extent.copies_len(self.subscriptions.route.targets.len());
+        self.fan_out(now, wires, group, extent, Audience::All);
     }
 
     /// Sends a group along the route that was resolved last. True means that one of its

@@ -209,9 +209,9 @@ impl Server {
         }
     }
 
-    /// Whether a subscriber is catching up, so that deliveries should wait.
+    /// Whether a subscriber is catching up or the turn has had its fill, so that deliveries should wait.
     pub fn is_behind(&self) -> bool {
-        self.outflow.is_held
+        self.outflow.is_held || self.outflow.copied.holds_cluster()
     }
 
     /// What there is to log. Take it after each turn.

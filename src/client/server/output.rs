@@ -51,7 +51,9 @@ impl Server {
         flow.pacer.end_turn(is_held, self.subscriptions.owners > behind);
         // The publishers and deliveries that were held back need another turn.
         let is_released = std::mem::replace(&mut flow.is_held, is_held) && !is_held;
-        let next = if is_released || flow.allowance == 0 { now } else { held_until };
+        let has_more = is_released || flow.allowance == 0 || flow.has_streaming;
+        let has_more = std::mem::take(&mut flow.copied).is_spent() || has_more;
+        let next = if has_more { now } else { held_until };
         if flow.total() > flow.limit {
             self.shed(wires);
         }

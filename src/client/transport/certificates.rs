@@ -11,7 +11,8 @@ use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{
     CertificateError, ClientConfig, ConfigBuilder, ConfigSide, DigitallySignedStruct, Error,
-    RootCertStore, ServerConfig, SignatureScheme, WantsVerifier, WantsVersions,
+    RootCertStore, ServerConfig, SignatureScheme, SupportedCipherSuite, WantsVerifier,
+    WantsVersions,
 };
 use x509_cert::Certificate;
 use x509_cert::der::{Decode, Encode};
@@ -22,7 +23,14 @@ use super::pem::{read_certificates, read_key};
 use crate::settings::Invalid;
 
 fn provider() -> Arc<CryptoProvider> {
-    aws_lc_rs::default_provider().into()
+    let mut provider = aws_lc_rs::default_provider();
+    // AES-128 comes first, as in browsers and Go. It takes a fifth less time than AES-256.
+    let key_len = |suite: &SupportedCipherSuite| match suite {
+        SupportedCipherSuite::Tls13(suite) => suite.aead_alg.key_len(),
+        SupportedCipherSuite::Tls12(suite) => suite.aead_alg.key_block_shape().enc_key_len,
+    };
+    provider.cipher_suites.sort_by_key(key_len);
+    provider.into()
 }
 
 fn builder<Side: ConfigSide>(
@@ -73,9 +81,10 @@ pub fn server_config(
         let verifier = WebPkiClientVerifier::builder_with_provider(roots, provider()).build();
         verifier.map_err(|error| error.to_string())
     });
-    let config = builder(ServerConfig::builder_with_provider)
+    let mut config = builder(ServerConfig::builder_with_provider)
         .with_client_cert_verifier(verifier.map_err(blame("client_tls_ca"))?)
         .with_cert_resolver(Arc::new(certified));
+    config.ignore_client_order = true;
     Ok(config.into())
 }
 

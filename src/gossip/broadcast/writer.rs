@@ -17,6 +17,7 @@ use super::streams::{LOOK_AHEAD, Slot, Streams};
 use crate::gossip::context::Context;
 use crate::gossip::summary::covers;
 use crate::gossip::{Message, Mode, NodeId, Record, Subjects};
+use crate::words::is_same;
 
 /// What the writer writes into.
 pub struct Store<'a> {
@@ -122,7 +123,8 @@ impl Writer {
     pub fn write(&mut self, store: &mut Store<'_>, origin: usize, message: Record<'_>) -> bool {
         let room = max_body(store.cx.config.broadcast == Mode::Flood);
         let is_open = self.is_open() && self.origin == origin;
-        let mut with_subject = !is_open || self.records[self.subject.clone()] != *message.subject;
+        let mut with_subject =
+            !is_open || !is_same(&self.records[self.subject.clone()], message.subject);
         let version = self.seen.version;
         if with_subject {
             self.seen.note(message.subject);
