@@ -18,6 +18,9 @@ use support::{PATIENCE, wait_until};
 /// Enough to wrap the relay's retention buffer.
 const ROUND: usize = 96_000;
 const BATCH: usize = 1000;
+/// When the scheduler holds a peer up, a link's queues reach new high-water marks. Anything that
+/// allocates for each batch or each block of retention does so about a hundred times in a round.
+const MAX_GROWTHS: u64 = 16;
 
 static WATCHED_THREAD: AtomicI32 = AtomicI32::new(0);
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
@@ -96,9 +99,9 @@ fn steady_forwarding_allocates_nothing() {
             ALLOCATIONS.load(Relaxed) - before
         };
         assert!(allocations_in_a_round() > 0, "the count sees retention grow");
-        // A queue may still reach a new high-water mark, but only so many times.
-        let rounds: Vec<u64> =
-            (0..8).map(|_| allocations_in_a_round()).take_while(|count| *count > 0).collect();
-        assert!(rounds.len() < 8, "on {io}, each round of {ROUND} messages allocated: {rounds:?}");
+        allocations_in_a_round();
+        let rounds = [(); 8].map(|()| allocations_in_a_round());
+        let is_steady = rounds.iter().all(|count| *count <= MAX_GROWTHS) && rounds.contains(&0);
+        assert!(is_steady, "on {io}, rounds of {ROUND} messages allocated {rounds:?}");
     }
 }

@@ -81,7 +81,9 @@ fn freeze_one_of_ten(rate: Option<u64>, span: Duration) -> f64 {
 
 #[test]
 fn a_frozen_node_holds_up_nobody_and_accounts_for_every_message_when_it_wakes() {
-    freeze_one_of_ten(Some(2000), SECOND / 2);
+    // The span includes the repair, which those below the frozen node wait for.
+    let kept = freeze_one_of_ten(Some(2000), SECOND);
+    assert!(kept >= 0.5, "{kept} of the rate was kept");
 }
 
 #[test]
@@ -126,7 +128,9 @@ fn offer_twice_the_path(size: usize, megabits: u32, span: Duration) -> Option<f6
 
 #[test]
 fn twice_the_load_that_a_path_carries_holds_publishers_back_and_evicts_nobody() {
-    offer_twice_the_path(3, 100, 2 * SECOND);
+    let Some(share) = offer_twice_the_path(3, 100, 2 * SECOND) else { return };
+    // The source may send each of the two others a copy, which leaves half of its uplink for each.
+    assert!(share >= 0.25, "payload filled {share} of the path");
 }
 
 #[test]
@@ -139,7 +143,9 @@ fn a_path_offered_twice_its_capacity_for_a_minute_stays_nine_tenths_full() {
 #[test]
 #[ignore = "the full form, which is long"]
 fn eight_nodes_offered_twice_their_uplinks_lose_nothing() {
-    offer_twice_the_path(8, 100, 60 * SECOND);
+    let Some(share) = offer_twice_the_path(8, 100, 60 * SECOND) else { return };
+    // A relay may send a copy to each of five neighbours.
+    assert!(share >= 0.18, "payload filled {share} of the path");
 }
 
 #[test]
@@ -159,6 +165,7 @@ fn sixteen_publishers_that_each_offer_a_whole_uplink_lose_nothing() {
     assert_eq!(failures(&nodes), 0.0);
     let rate = (sent * 1000) as f64 / start.elapsed().as_secs_f64();
     println!("payload filled {:.2} of a line", rate / LINE as f64);
+    assert!(rate >= 0.6 * LINE as f64);
 }
 
 #[test]
