@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 # A cell that costs more than this many floors is printed in bold.
-LIMIT = 3.0
+LIMIT = 2.5
 CELL_TIMEOUT_SECONDS = 60
 MIX = "--mix=0,64,300,1KiB,5000,64KiB"
 
@@ -49,7 +49,9 @@ RELAY_CELLS = [
     "--tcp",
     "--tcp --payload=1024",
     "--ipv6",
+    "--mtu=8220 --payload=1024",
     "--mtu=9000 --payload=1024",
+    "--cipher=aes-gcm --payload=1024",
     "--loss=0.01",
     "--loss=0.01 --payload=1024",
     f"--loss=0.01 {MIX}",
@@ -61,12 +63,21 @@ CLIENT_CELLS = [
     (64, 1, "--keyed"),
     (64, 1, "--subjects=100000"),
     (64, 1, "--origins=100"),
+    (64, 1, "--subjects=100000 --retain"),
+    (64, 1, "--tls"),
+    (64, 1, "--websocket"),
     (1024, 1, ""),
+    (1024, 1, "--tls"),
+    (1024, 1, "--websocket"),
+    (1024, 1, "--tls --websocket"),
+    (16384, 1, ""),
     (1048576, 1, ""),
     (64, 2, ""),
     (1024, 2, ""),
     (1048576, 2, ""),
 ]
+# Payload, messages for each one counted, and further flags.
+JOB_CELLS = [(64, 1, ""), (4096, 1, ""), (64, 2, "--requests=1000")]
 API_PAYLOADS = (64, 1024, 1048576)
 COMMAND_PAYLOADS = (64, 1024, 65536)
 COMMAND_INPUT_BYTES = 256 << 20
@@ -89,6 +100,15 @@ def output(*command: object) -> str:
     if done.returncode != 0:
         raise RuntimeError(done.stderr.strip().rpartition("\n")[2])
     return done.stdout
+
+
+def bench(bruit: Path, name: str, seconds: float, *flags: str) -> dict[str, Any]:
+    """Runs a benchmark, and returns its report if every message arrived once."""
+    text = output(bruit, "bench", name, "--json", f"--seconds={seconds}", *flags)
+    report: dict[str, Any] = json.loads(text)
+    if report["lost"] or report["duplicates"]:
+        raise RuntimeError(f"{report['lost']} lost, {report['duplicates']} repeated")
+    return report
 
 
 def cpu_ns_at_exit(process: subprocess.Popen[bytes]) -> float:
@@ -120,7 +140,13 @@ class Sweep:
             flags = f"--payload={size} --nodes={nodes} {more}".strip()
             yield (
                 f"`bench client {flags}`",
-                functools.partial(self.client, flags, size, nodes),
+                functools.partial(self.served, "client", flags, size, nodes),
+            )
+        for size, messages, more in JOB_CELLS:
+            flags = f"--payload={size} {more}".strip()
+            yield (
+                f"`bench jobs {flags}`",
+                functools.partial(self.served, "jobs", flags, size, 2 * messages),
             )
         for size in API_PAYLOADS:
             for nodes in (1, 2):
@@ -134,14 +160,7 @@ class Sweep:
                 yield name, functools.partial(self.command, command, size)
 
     def _bench(self, name: str, flags: str) -> dict[str, Any]:
-        seconds = f"--seconds={self.seconds}"
-        text = output(self.bruit, "bench", name, "--json", seconds, *flags.split())
-        report: dict[str, Any] = json.loads(text)
-        if report["lost"] or report["duplicates"]:
-            raise RuntimeError(
-                f"{report['lost']} lost, {report['duplicates']} repeated"
-            )
-        return report
+        return bench(self.bruit, name, self.seconds, *flags.split())
 
     def relay(self, flags: str) -> Cost:
         report = self.bench("relay", flags)
@@ -150,10 +169,12 @@ class Sweep:
     def floor(self, size: int) -> float:
         return self.relay(f"--payload={size}").floor
 
-    def client(self, flags: str, size: int, nodes: int) -> Cost:
+    def served(self, name: str, flags: str, size: int, hops: int) -> Cost:
+        # The port's benchmark warms up for as long as its rounds take, which must wrap retention.
+        flags += " --rounds=3" if name == "client" else ""
         return Cost(
-            self.bench("client", flags)["relay_cpu_ns_per_msg"],
-            nodes * self.floor(size),
+            self.bench(name, flags)["relay_cpu_ns_per_msg"],
+            hops * self.floor(size),
         )
 
     def api(self, size: int, nodes: int) -> Cost:
