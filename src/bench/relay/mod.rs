@@ -170,6 +170,10 @@ pub(super) fn run(args: &Args) -> Result<()> {
     let relay = wire.at_node(|| Relay::start(relay_cpus, &flags))?;
     pin(&cpus[cpus.len() - 1..])?;
     nix::sys::prctl::set_timerslack(1)?;
+    if args.common.rate.is_some() {
+        // The load fills four retentions. Its own waits for huge pages would count as the relay's latency.
+        nix::sys::prctl::set_thp_disable(true)?;
+    }
 
     let max_datagram = full_size(config.max_datagram.0);
     let peers = Peers::join(
