@@ -31,14 +31,13 @@ impl Extent {
 
     #[inline]
     pub fn is_full(&self, subscribers: usize) -> bool {
-        self.count == MAX_GROUP
-            || self.len >= FULL_LEN
-            || self.copies_len(subscribers) >= FULL_COPIES_LEN
+        self.count == MAX_GROUP || self.len >= FULL_LEN || self.len * subscribers >= FULL_COPIES_LEN
     }
 
+    /// What fanning out adds. The first copy is no more than the input, which a turn bounds already.
     #[inline]
     pub fn copies_len(&self, subscribers: usize) -> usize {
-        self.len * subscribers
+        self.len * subscribers.saturating_sub(1)
     }
 
     #[inline]

@@ -15,6 +15,7 @@ use crate::gossip::Subjects;
 use crate::gossip::index::{ENTRY_BYTES, Index, Place};
 use crate::gossip::wants::{Want, Wants};
 use crate::io::StreamId;
+use crate::words::is_same;
 
 /// The most subscriptions of closed connections that one turn frees.
 const REAPED_PER_TURN: usize = 2048;
@@ -46,6 +47,9 @@ pub(super) struct Route {
     pub members: Vec<(GroupId, u32)>,
     /// Whether several of the targets belong to one connection.
     pub has_overlap: bool,
+    /// What the index gave, and whether the route holds for any subject for which it gives the same.
+    matches: Vec<u32>,
+    is_general: bool,
 }
 
 impl Route {
@@ -56,7 +60,7 @@ impl Route {
 
     #[inline]
     fn is_for(&self, subject: &[u8]) -> bool {
-        !subject.is_empty() && self.subject == subject
+        !subject.is_empty() && is_same(&self.subject, subject)
     }
 }
 
@@ -72,6 +76,8 @@ pub(super) struct Subscriptions {
     /// The route before it, or the one that may follow.
     other_route: Route,
     routes_made: u64,
+    /// What the index gives for the subject at hand.
+    matches: Vec<u32>,
     /// How many connections have any.
     pub owners: usize,
     index: Index,
@@ -97,6 +103,7 @@ impl Subscriptions {
             route: Route::default(),
             other_route: Route::default(),
             routes_made: 0,
+            matches: Vec::new(),
             owners: 0,
             index: Index::new(),
             hasher,
@@ -285,16 +292,31 @@ impl Subscriptions {
         if !text::is_subject(subject) {
             return false;
         }
-        let Route { subject: last, targets, members, has_overlap } = &mut self.other_route;
-        subject.clone_into(last);
-        targets.clear();
+        self.matches.clear();
+        self.index.find(subject, &mut self.matches);
+        let route = &mut self.other_route;
+        let holds =
+            !route.subject.is_empty() && route.is_general && route.matches.iter().eq(&self.matches);
+        subject.clone_into(&mut route.subject);
+        if !holds {
+            self.build_other(subject, connections);
+        }
+        true
+    }
+
+    fn build_other(&mut self, subject: &[u8], connections: &mut Connections) {
+        let Route { targets, members, has_overlap, matches, is_general, .. } =
+            &mut self.other_route;
+        std::mem::swap(matches, &mut self.matches);
+        targets.clone_from(matches);
         members.clear();
-        self.index.find(subject, targets);
+        *is_general = true;
         (*has_overlap, self.routes_made) = (false, self.routes_made + 1);
         targets.retain(|id| {
             let owner =
                 connections.get(self.all[*id].stream).filter(|_| !self.playbacks.contains_key(id));
             let Some(owner) = owner else { return false };
+            *is_general &= owner.account.as_ref().is_some_and(|it| !it.subscribe.denies_any());
             if let Some(enrolment) = self.all[*id].enrolment {
                 let queue = self.roster.name(enrolment);
                 if owner.account.as_ref().is_some_and(|it| !it.subscribe.denies_in(subject, queue))
@@ -309,6 +331,5 @@ impl Subscriptions {
             owner.account.as_ref().is_some_and(|it| !it.subscribe.denies(subject))
         });
         members.sort_unstable();
-        true
     }
 }

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use crate::arena::Arena;
 use crate::gossip::{Subjects, subject};
+use crate::words;
 
 const LITERAL_ROOT: u32 = 0;
 const WILDCARD_ROOT: u32 = 1;
@@ -20,6 +21,8 @@ pub(crate) const ENTRY_BYTES: usize = 10;
 struct Node {
     parent: u32,
     children: u32,
+    /// The ids of the children other than wildcards, joined by XOR. An only one is found without hashing.
+    named: u32,
     token: SmallVec<[u8; 24]>,
     /// The children `*` and `>`, which every walk needs.
     any_one: Option<u32>,
@@ -28,6 +31,11 @@ struct Node {
 }
 
 impl Node {
+    #[inline]
+    fn named_children(&self) -> u32 {
+        self.children - u32::from(self.any_one.is_some()) - u32::from(self.any_rest.is_some())
+    }
+
     fn spilled_bytes(&self) -> usize {
         if self.token.spilled() { self.token.len() } else { 0 }
     }
@@ -131,38 +139,54 @@ impl Index {
     }
 
     /// The depth is bounded by the number of tokens that a subject can hold.
-    fn walk(&self, id: u32, subject: &[u8], found: &mut Vec<u32>) {
-        let node = &self.nodes[id];
-        if let Some(rest) = node.any_rest {
-            found.extend_from_slice(&self.nodes[rest].members);
-        }
-        if node.children == u32::from(node.any_rest.is_some()) {
-            return;
-        }
-        let len = subject.iter().position(|byte| *byte == b'.').unwrap_or(subject.len());
-        for next in [self.child(id, &subject[..len]), node.any_one].into_iter().flatten() {
-            match subject.get(len + 1..) {
-                Some(rest) => self.walk(next, rest, found),
-                None => found.extend_from_slice(&self.nodes[next].members),
+    fn walk(&self, mut id: u32, mut subject: &[u8], found: &mut Vec<u32>) {
+        loop {
+            let node = &self.nodes[id];
+            if let Some(rest) = node.any_rest {
+                found.extend_from_slice(&self.nodes[rest].members);
             }
+            if node.children == u32::from(node.any_rest.is_some()) {
+                return;
+            }
+            let len =
+                words::position(subject, |word| words::equal(word, b'.')).unwrap_or(subject.len());
+            let named = self.child(id, &subject[..len]);
+            let Some(rest) = subject.get(len + 1..) else {
+                for last in [named, node.any_one].into_iter().flatten() {
+                    found.extend_from_slice(&self.nodes[last].members);
+                }
+                return;
+            };
+            if let Some(named) = named.filter(|_| node.any_one.is_some()) {
+                self.walk(named, rest, found);
+            }
+            let Some(next) = node.any_one.or(named) else { return };
+            (id, subject) = (next, rest);
         }
     }
 
-    #[inline]
+    /// The child for a token that is no wildcard.
+    #[inline(always)]
     fn child(&self, parent: u32, token: &[u8]) -> Option<u32> {
-        if self.nodes[parent].children == 0 {
-            return None;
+        let node = &self.nodes[parent];
+        match node.named_children() {
+            0 => None,
+            1 => words::is_same(&self.nodes[node.named].token, token).then_some(node.named),
+            _ => self.edge(parent, token),
         }
+    }
+
+    fn edge(&self, parent: u32, token: &[u8]) -> Option<u32> {
         let is_it = |id: &u32| {
             let node = &self.nodes[*id];
-            node.parent == parent && node.token[..] == *token
+            node.parent == parent && words::is_same(&node.token, token)
         };
         let hash = self.hasher.hash_one((parent, token));
         self.edges[table_of(hash)].find(hash, is_it).copied()
     }
 
     fn grow(&mut self, parent: u32, token: &[u8]) -> u32 {
-        if let Some(child) = self.child(parent, token) {
+        if let Some(child) = self.edge(parent, token) {
             return child;
         }
         let id = self.nodes.insert(Node { parent, token: token.into(), ..Node::default() });
@@ -175,8 +199,9 @@ impl Index {
         self.token_bytes += self.nodes[id].spilled_bytes();
         let parent = &mut self.nodes[parent];
         parent.children += 1;
-        if let Some(link) = parent.wildcard_link(token) {
-            *link = Some(id);
+        match parent.wildcard_link(token) {
+            Some(link) => *link = Some(id),
+            None => parent.named ^= id,
         }
         id
     }
@@ -194,11 +219,12 @@ impl Index {
                 *table = HashTable::new();
             }
             self.token_bytes -= node.spilled_bytes();
-            id = node.parent;
+            let pruned = std::mem::replace(&mut id, node.parent);
             let parent = &mut self.nodes[id];
             parent.children -= 1;
-            if let Some(link) = parent.wildcard_link(&node.token) {
-                *link = None;
+            match parent.wildcard_link(&node.token) {
+                Some(link) => *link = None,
+                None => parent.named ^= pruned,
             }
         }
     }

@@ -78,6 +78,10 @@ impl Rule {
         self.deny.iter().any(|each| each.covers(pattern, queue))
     }
 
+    pub fn denies_any(&self) -> bool {
+        !self.deny.is_empty()
+    }
+
     pub(super) fn names_a_queue(&self) -> bool {
         self.allow.iter().flatten().chain(&self.deny).any(|each| each.queue.is_some())
     }

@@ -98,3 +98,18 @@ fn a_connection_that_is_closed_for_a_gap_first_gets_its_backlog() {
     assert_eq!(rig.read(reader).matches("MSG a 1 1000").count(), 5000);
     assert!(rig.is_closed(reader) && rig.server.load().pending_bytes == 0);
 }
+
+#[test]
+fn a_wide_fan_out_is_spread_over_turns_and_a_ping_is_answered_meanwhile() {
+    let mut rig = Rig::open();
+    let readers = Vec::from_iter((0..200).map(|_| rig.client("SUB a 1\r\n")));
+    let other = rig.client("");
+    rig.client(&format!("PUB a 1000\r\n{}\r\n", "x".repeat(1000)).repeat(200));
+    rig.send(other, b"PING\r\n");
+    assert!(crate::client::Wires::unsent(&rig.host, other) > 0);
+    assert!(rig.server.tally().traffic.published_messages < 200);
+    while rig.turn() == rig.now {}
+    for reader in readers {
+        assert_eq!(rig.read(reader).matches("MSG a 1 1000").count(), 200);
+    }
+}
