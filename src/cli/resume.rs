@@ -50,8 +50,11 @@ impl Bookmark {
             return Ok(None);
         }
         let refuse = |why: &str| Usage(format!("{}: {why}", path.display()));
+        let damaged = |cause| {
+            refuse(&format!("it is not a cursor file ({cause}): remove it to start afresh"))
+        };
         let saved = serde_json::from_str::<Saved>(&client::read_text(path).map_err(Usage)?);
-        match saved.map_err(|_| refuse("it is not a cursor file: remove it to start afresh"))? {
+        match saved.map_err(damaged)? {
             Saved { version: FILE_VERSION, subject: its, cursor } if its == subject => {
                 Ok(Some(cursor))
             }

@@ -1,10 +1,10 @@
 //! `bruit run`: a node, and the process around it.
 
+use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use crossbeam::channel::{self, Receiver};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tracing::field::display;
@@ -214,7 +214,7 @@ impl Process {
         tracing::info!(timeout = %humantime::format_duration(timeout), "draining");
         notify(&[NotifyState::Stopping]);
         // On a thread of its own, so that even a shard that is stuck cannot delay the exit.
-        let (admin, (sender, done)) = (self.admin.clone(), channel::bounded(1));
+        let (admin, (sender, done)) = (self.admin.clone(), mpsc::sync_channel(1));
         std::thread::spawn(move || sender.send(admin.node.stop(timeout)));
         let outcome = done.recv_timeout(timeout + STOP_GRACE).unwrap_or(Err(0));
         if outcome.is_ok() {

@@ -5,8 +5,8 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver};
 
-use crossbeam::channel::{self, Receiver};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::flag;
@@ -49,7 +49,7 @@ pub fn requests() -> io::Result<Receiver<Request>> {
         end_on(SIGQUIT, Arc::new(true.into()))?;
         signals.add_signal(SIGCHLD)?;
     }
-    let (sender, receiver) = channel::bounded(4);
+    let (sender, receiver) = mpsc::sync_channel(4);
     std::thread::Builder::new().name("bruit-signals".to_owned()).spawn(move || {
         signals.forever().try_for_each(|signal| {
             interrupted.fetch_or(signal == SIGINT, Ordering::SeqCst);
@@ -60,7 +60,7 @@ pub fn requests() -> io::Result<Receiver<Request>> {
                 SIGCHLD => reap_orphans(),
                 _ => sender.send(Request::Drain)?,
             }
-            Ok::<(), channel::SendError<Request>>(())
+            Ok::<(), mpsc::SendError<Request>>(())
         })
     })?;
     Ok(receiver)

@@ -32,6 +32,8 @@ const STREAM_BYTES: usize = 32 << 10;
 /// How long word of a stream may take to come, and how long after the node's start.
 const NEWS_TIME: Duration = Duration::from_millis(500);
 const STARTING_TIME: Duration = Duration::from_secs(2);
+/// How long it waits before it calls a cursor foreign. A node that has crashed is found again by then.
+const STRANGER_TIME: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(20);
 /// What turning to a stream costs, in bytes that could have been read instead.
 const VISIT_COST: usize = 256;
@@ -242,7 +244,8 @@ impl Follower {
             is_settled,
         };
         let is_stranger = knows_issuer == Some(false) && !admission.is_familiar;
-        let may_wait = !is_settled || self.ordered_at.is_some_and(|at| cx.now - at < NEWS_TIME);
+        let patience = if is_stranger { STRANGER_TIME } else { NEWS_TIME };
+        let may_wait = !is_settled || self.ordered_at.is_some_and(|at| cx.now - at < patience);
         if may_wait && (!admission.is_continuous || admission.lacks_stream || is_stranger) {
             return;
         }

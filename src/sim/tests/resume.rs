@@ -111,7 +111,7 @@ fn a_cluster_that_has_lost_its_memory_says_so_and_another_network_refuses() {
     world.run_for(secs(3));
     let mut roamer = Roamer::settled(&mut world, 0, &sites[0]);
     roamer.move_to(&mut world, stranger, &elsewhere).unwrap();
-    world.run_for(secs(1));
+    world.run_for(secs(6));
     assert!(roamer.read(&mut world, 1).unwrap_err().ends_with("from another network"));
 
     let cursor = roamer.cursor.clone().unwrap();
