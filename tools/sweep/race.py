@@ -46,7 +46,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("nats_server", type=Path, help="the program to race")
     parser.add_argument("--bruit", type=Path, default=Path("target/release/bruit"))
-    parser.add_argument("--seconds", type=float, default=0.4, help="for each round")
+    parser.add_argument("--seconds", type=float, default=1, help="for each round")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
         "--only", default="", metavar="REGEX", help="run the cases that match"
