@@ -4,6 +4,8 @@
 //! single edge from a root of its own, so it is found with one look-up. Edges are hashed into a
 //! fixed number of tables, so that none takes long to grow.
 
+use std::num::NonZeroU32;
+
 use hashbrown::HashTable;
 use smallvec::SmallVec;
 
@@ -25,10 +27,13 @@ struct Node {
     named: u32,
     token: SmallVec<[u8; 24]>,
     /// The children `*` and `>`, which every walk needs.
-    any_one: Option<u32>,
-    any_rest: Option<u32>,
+    any_one: Option<NonZeroU32>,
+    any_rest: Option<NonZeroU32>,
     members: SmallVec<[u32; 4]>,
 }
+
+// The manual gives the memory of a subscription, and budgets are set by it.
+const _: () = assert!(size_of::<Node>() <= 80);
 
 impl Node {
     #[inline]
@@ -40,7 +45,7 @@ impl Node {
         if self.token.spilled() { self.token.len() } else { 0 }
     }
 
-    fn wildcard_link(&mut self, token: &[u8]) -> Option<&mut Option<u32>> {
+    fn wildcard_link(&mut self, token: &[u8]) -> Option<&mut Option<NonZeroU32>> {
         match token {
             b"*" => Some(&mut self.any_one),
             b">" => Some(&mut self.any_rest),
@@ -143,24 +148,24 @@ impl Index {
         loop {
             let node = &self.nodes[id];
             if let Some(rest) = node.any_rest {
-                found.extend_from_slice(&self.nodes[rest].members);
+                found.extend_from_slice(&self.nodes[rest.get()].members);
             }
             if node.children == u32::from(node.any_rest.is_some()) {
                 return;
             }
             let len =
                 words::position(subject, |word| words::equal(word, b'.')).unwrap_or(subject.len());
-            let named = self.child(id, &subject[..len]);
+            let (named, any_one) = (self.child(id, &subject[..len]), node.any_one.map(u32::from));
             let Some(rest) = subject.get(len + 1..) else {
-                for last in [named, node.any_one].into_iter().flatten() {
+                for last in [named, any_one].into_iter().flatten() {
                     found.extend_from_slice(&self.nodes[last].members);
                 }
                 return;
             };
-            if let Some(named) = named.filter(|_| node.any_one.is_some()) {
+            if let Some(named) = named.filter(|_| any_one.is_some()) {
                 self.walk(named, rest, found);
             }
-            let Some(next) = node.any_one.or(named) else { return };
+            let Some(next) = any_one.or(named) else { return };
             (id, subject) = (next, rest);
         }
     }
@@ -200,7 +205,7 @@ impl Index {
         let parent = &mut self.nodes[parent];
         parent.children += 1;
         match parent.wildcard_link(token) {
-            Some(link) => *link = Some(id),
+            Some(link) => *link = NonZeroU32::new(id),
             None => parent.named ^= id,
         }
         id
