@@ -124,9 +124,8 @@ impl Star {
             Ok((nats_server(program, cpus, client, &["-c", &path_of(&config)])?, client))
         };
         let relay = start(first, format!("listen: \"{hub}\""));
-        let leaves = (0..args.leaves).map(|_| {
-            start(others, format!("remotes: [{{ url: \"nats://{hub}\" }}]"))
-        });
+        let leaves = (0..args.leaves)
+            .map(|_| start(others, format!("remotes: [{{ url: \"nats://{hub}\" }}]")));
         [relay].into_iter().chain(leaves).collect::<Result<_>>().map(Self)
     }
 

@@ -8,8 +8,7 @@ use serde_json::{Value, json};
 use crate::clients::{in_project, installed};
 use crate::support::nats::Reply;
 use crate::support::{
-    Client, Node, Process, Signal, bruit, cluster, command, output, program, wait_for,
-    wait_until,
+    Client, Node, Process, Signal, bruit, cluster, command, output, program, wait_for, wait_until,
 };
 
 fn request(client: &mut Client, inbox: &str, request: Value) {

@@ -372,7 +372,9 @@ impl Dispatcher {
                 && self.roll_call.has_all(self.own.shards, nodes, |from| received.total(from));
         let expects_claims = departure.expects_claims(now, nodes, self.directory.has_groups());
         let is_settled = has_all_jobs && !expects_claims && self.claims.is_idle();
-        self.outbox.is_empty() && self.sent.is_settled() && (is_settled || departure.has_given_up(now))
+        self.outbox.is_empty()
+            && self.sent.is_settled()
+            && (is_settled || departure.has_given_up(now))
     }
 
     /// The jobs that have been announced as lost.

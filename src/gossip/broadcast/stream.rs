@@ -229,7 +229,10 @@ impl Stream {
         // A peer's word could predate a frame that this node has had, and would be passed on as true.
         let is_hearsay = !self.repair.has_had(&self.log, &(seq.saturating_sub(1)..seq));
         let by_peers = is_hearsay.then(|| self.repair.birth_before(seq));
-        [by_frame, by_floor, by_end, by_peers].into_iter().flatten().fold(Birth::UNKNOWN, Birth::min)
+        [by_frame, by_floor, by_end, by_peers]
+            .into_iter()
+            .flatten()
+            .fold(Birth::UNKNOWN, Birth::min)
     }
 
     pub fn forget_at(&self, cx: &Context) -> Tick {
