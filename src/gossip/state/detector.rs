@@ -69,6 +69,13 @@ impl Detector {
         Grace { fresh, stale: fresh + self.patience }
     }
 
+    /// How long a neighbour must be silent to be accused. Every member gets each accusation and its
+    /// refutation, so a large cluster waits as long as a link does, which outlasts a short pause
+    /// and a lost heartbeat together.
+    pub fn silence_limit(&self, members: usize) -> Duration {
+        if members <= FEW { self.patience } else { self.patience * 8 / 7 }
+    }
+
     pub fn accuse(&self, cx: &mut Context, directory: &mut Directory, node: NodeId) {
         let is_new = node != cx.id && directory.accuse(cx.now, node, Duration::ZERO, self.memory);
         cx.counters.state.accusations += u64::from(is_new);

@@ -309,11 +309,12 @@ impl Replica {
     /// Does the periodic work.
     pub fn tick(&mut self, cx: &mut Context, links: &Links) {
         let (now, mut rtt) = (cx.now, Duration::ZERO);
+        let limit = self.detector.silence_limit(self.directory.alive());
         for peer in self.peers.iter_mut() {
             let Some(link) = links.get(peer.link) else { continue };
             peer.heard_at = link.channel.heard_at().max(peer.heard_at);
             rtt = rtt.max(link.rtt());
-            let is_silent = now - peer.heard_at >= self.detector.patience;
+            let is_silent = now - peer.heard_at >= limit;
             peer.is_accused &= is_silent;
             if is_silent && !peer.is_accused && self.detector.is_listening(now) {
                 self.detector.accuse(cx, &mut self.directory, peer.id);
