@@ -298,7 +298,7 @@ impl Lane {
             let interval = self.tick_interval.as_nanos() as u64;
             self.tick_at = Tick::from_nanos((now.as_nanos() / interval + 1) * interval);
             self.with_membership(Membership::tick);
-            self.broadcast.tick(&mut self.cx);
+            self.broadcast.tick(&mut self.cx, self.membership.expects_members());
             self.replica.iter_mut().for_each(|it| it.tick(&mut self.cx, &self.links));
         }
         self.links.handle_timeout(now);

@@ -77,7 +77,9 @@ impl Broadcast {
         let (tag, held) = (stream.tag, stream.log.end());
         let scope = &mut stream.scope(cx, &mut self.shared);
         let (is_member, edge) = (scope.shared.peers.is_member(from), stream.tree.edge(from));
-        let is_holder = scope.shared.peers.get(from).is_some_and(|peer| peer.holder().is_some());
+        let border = scope.shared.peers.get(from).and_then(|peer| peer.border.as_ref());
+        let is_filtered = border.is_some_and(|border| border.is_filtered());
+        let has_members = scope.shared.peers.members > 0 || scope.shared.expects_members;
         let is_served = (edge.is_introduced || edge.has_news) && scope.may_export(from);
         match signal {
             Signal::Slow(hint) if is_member => stream.pass_hint(scope, hint),
@@ -123,8 +125,8 @@ impl Broadcast {
             Signal::Confirm { seqs, insists } => {
                 self.custody.handle_confirm(scope, stream, from, seqs, insists)
             }
-            // A stranger's word must not stand in for a member's copy.
-            Signal::Held { .. } if is_holder && scope.shared.peers.members > 0 => {}
+            // Neither a stranger's word nor a filtered copy stands in for a member's.
+            Signal::Held { .. } if is_filtered && has_members => {}
             Signal::Held { seqs, is_leaving } => {
                 self.publisher.acceptance.handle_held(scope, stream, from, &seqs, is_leaving);
                 self.custody.handle_held(tag.id, from, &seqs, is_leaving);

@@ -119,6 +119,7 @@ impl Broadcast {
                 is_filtering: is_filtering || profile.wants.is_some(),
                 is_narrow: profile.wants.is_some(),
                 follows: profile.wants.is_some(),
+                expects_members: false,
                 sieve: None,
                 is_held_up,
             },
@@ -351,7 +352,8 @@ impl Broadcast {
     }
 
     /// Does the periodic work, and visits a few streams to trim or forget them.
-    pub fn tick(&mut self, cx: &mut Context) {
+    pub fn tick(&mut self, cx: &mut Context, expects_members: bool) {
+        self.shared.expects_members = expects_members;
         let (publisher, mut store) = self.publishing(cx);
         publisher.protect(&mut store);
         let Shared { retention, peers, pacer, deliveries, sieve, .. } = &mut self.shared;

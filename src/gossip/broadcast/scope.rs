@@ -25,6 +25,8 @@ pub struct Shared {
     /// Whether the node follows interest, and whether it may hold imports that were filtered so.
     pub follows: bool,
     pub is_narrow: bool,
+    /// Whether the cluster should have other nodes, as of the last tick.
+    pub expects_members: bool,
     /// There is one from the first peer that has a filter.
     pub sieve: Option<Box<Sieve>>,
     /// Whether frames wait at the validation hook, so that no peer is to blame for what is missing.

@@ -72,6 +72,8 @@ pub struct Search {
     has_had_neighbor: bool,
     /// Whether the last neighbour or gateway to go did so without saying that it left.
     pub is_missing_peer: bool,
+    /// The same for members alone.
+    pub is_missing_member: bool,
 }
 
 pub fn rotate(addresses: &mut VecDeque<SocketAddr>) -> Option<SocketAddr> {
@@ -179,13 +181,18 @@ impl Membership {
         !self.search.has_had_neighbor && !self.search.own_addresses.is_empty()
     }
 
+    /// Whether this cluster has other nodes, or should have.
+    pub fn expects_members(&self) -> bool {
+        let Search { seeds, has_unresolved_seeds, is_missing_member, .. } = &self.search;
+        !seeds.is_empty() || *has_unresolved_seeds || *is_missing_member
+    }
+
     /// Whether there are other nodes, or should be.
     pub fn expects_peers(&self) -> bool {
-        let Search { seeds, has_unresolved_seeds, gateways, is_missing_peer, .. } = &self.search;
-        let is_configured = !seeds.is_empty() || *has_unresolved_seeds || !gateways.is_empty();
-        is_configured
+        self.expects_members()
+            || !self.search.gateways.is_empty()
             || self.backbone.is_configured()
-            || *is_missing_peer
+            || self.search.is_missing_peer
             || self.neighbor_links().next().is_some()
     }
 

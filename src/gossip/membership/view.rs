@@ -200,6 +200,7 @@ impl Membership {
         self.changes.push_back(Change::Down(link));
         self.search.is_missing_peer = reason != DownReason::Left;
         if peer.role == Role::Member {
+            self.search.is_missing_member = self.search.is_missing_peer;
             self.search.lost(net.cx, &peer, reason);
             if matches!(reason, DownReason::Evicted | DownReason::KeyRemoved) {
                 self.remember(net, &contact(net.cx, &peer, reason == DownReason::KeyRemoved));

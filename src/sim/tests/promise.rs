@@ -50,6 +50,25 @@ impl World {
 }
 
 #[test]
+fn a_gateway_that_filters_it_out_does_not_keep_a_message_for_a_member() {
+    let mut world = cluster(2);
+    let config = Config { import: vec!["elsewhere".to_owned()], ..Config::default() };
+    let gateway = world.add(1, &config, &[]);
+    world.add_gateway(gateway, 1);
+    world.start(gateway);
+    world.isolate(0);
+    world.run_for(secs(6));
+    assert_eq!(world.offer(1, 10, 64, secs(1)), 10);
+    world.run_for(secs(50));
+    world.drain(1);
+    assert!(!world.leaves_within(1, secs(8)));
+    world.cut([false; 2]);
+    assert!(world.leaves_within(1, secs(10)));
+    world.run_for(secs(1));
+    assert_eq!(world.audit.progress(0, 0).0, 10);
+}
+
+#[test]
 fn what_a_node_accepts_while_cut_off_outlasts_retention_and_keeps_it_from_leaving() {
     let mut world = cluster(4);
     world.isolate(3);
