@@ -191,16 +191,14 @@ fn a_leaf_behind_nat_moves_to_its_other_relay_and_keeps_its_filter() {
 }
 
 #[test]
-fn the_gateway_key_makes_no_member_and_a_wrong_filter_is_refused_with_both_named() {
+fn the_gateway_key_makes_no_member_and_another_filter_does_not_keep_one_out() {
     let (own, edge) = (KeyFile::generate(), KeyFile::generate());
     let node =
         Node::start(&["--key-file", own.path(), "--gateway-key-file", edge.path(), "--import=a.*"]);
     let outsider = node.join(&["--key-file", edge.path(), "--import=a.*"]);
-    let misfit = node.join(&["--key-file", own.path(), "--import=b.*"]);
     outsider.wait_log("key file");
-    let refusal = misfit.wait_log("refused");
-    assert!(refusal.contains("a.*") && refusal.contains("b.*"), "{refusal}");
-    assert!(node.links().is_empty() && !outsider.is_ready() && !misfit.is_ready());
+    assert!(node.links().is_empty() && !outsider.is_ready());
+    node.join(&["--key-file", own.path(), "--import=b.*"]).wait_ready();
 }
 
 /// The nodes of one section of the page, by the name of their file, each on the host that it names.

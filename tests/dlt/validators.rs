@@ -96,6 +96,21 @@ fn a_forgery_that_the_upstream_keeps_unchecked_on_a_side_branch_is_not_taken_bac
 }
 
 #[test]
+fn an_offered_block_that_is_far_behind_the_upstreams_head_does_not_stop_the_relay() {
+    let (mut world, forge, blocks) = network(Config::default());
+    let validator = world.accept(Strict::holding(&blocks).deaf());
+    let mut forge = forge.rival("ben");
+    let missed = Vec::from_iter((0..150).map(|_| forge.block(&[])));
+    missed.iter().for_each(|block| _ = world[0].learn(block));
+    world.remotes[0].is_stalled = true;
+    world.send_block(validator, &missed[0]);
+    world[0].produce(&forge.block(&[]));
+    world.remotes[0].is_stalled = false;
+    world.wait(5);
+    assert_eq!((world.count("blocks_offered"), world.head()), (1, forge.head));
+}
+
+#[test]
 fn the_fast_path_knows_the_signers_of_the_log_after_a_restart() {
     let (dir, mut forge) = (tempfile::tempdir().unwrap(), forge());
     let config = Config { dlt_fast_path: true, ..Config::default() };

@@ -123,6 +123,7 @@ impl Importer {
         arrival: Arrival,
         blocks: &[Block<'_>],
     ) -> Receipt {
+        self.clear_doubts(blocks);
         let mut receipt = Receipt::default();
         for block in blocks {
             match self.import(cx, tree, peers, arrival, block) {
@@ -133,6 +134,21 @@ impl Importer {
             receipt.last_linked = Some(block.number());
         }
         receipt
+    }
+
+    /// A fetched block that we did not offer vouches for its parent as much as for itself.
+    fn clear_doubts(&mut self, blocks: &[Block<'_>]) {
+        let mut vouched = None;
+        for block in blocks.iter().rev() {
+            if self.doubted.is_empty() {
+                break;
+            }
+            let id = block.id();
+            if vouched == Some(id) {
+                self.doubted.remove(&id);
+            }
+            vouched = (!self.doubted.contains(&id)).then_some(block.previous);
+        }
     }
 
     fn import_one(
