@@ -21,7 +21,7 @@ async def resume(
     """Yields each batch of messages and gaps, with the cursor that follows it."""
     while True:
         inbox = await client.subscribe(client.new_inbox(), **NO_LIMITS)
-        request = dict(subject=subject, cursor=cursor, since=since, max=WINDOW)
+        request = {"subject": subject, "cursor": cursor, "since": since, "max": WINDOW}
         await client.publish("$BRUIT.resume", dumps(request).encode(), inbox.subject)
         reconnects, left, batch = client.stats["reconnects"], WINDOW, list[Msg]()
         try:
