@@ -13,7 +13,7 @@ use crate::time::Tick;
 /// Each has its lanes read every message again, so a shard takes only so many.
 const MAX_PLAYBACKS: usize = 1024;
 /// About what they are all sent in a turn, so that live traffic does not wait for them.
-const TURN_BYTES: usize = 64 << 10;
+const TURN_BYTES: usize = 32 << 10;
 
 impl Server {
     /// Turns the client's subscription to the request's reply subject into a playback.

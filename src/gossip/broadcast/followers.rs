@@ -26,7 +26,7 @@ use crate::time::Tick;
 /// A tray takes no more once it holds this much.
 const TRAY_BYTES: usize = 64 << 10;
 /// What all followers together read in one turn, so that live traffic does not wait for them.
-const TURN_BYTES: usize = 64 << 10;
+const TURN_BYTES: usize = 32 << 10;
 /// What one of them reads of one stream before the next has its turn.
 const STREAM_BYTES: usize = 32 << 10;
 /// How long word of a stream may take to come, and how long after the node's start.
