@@ -2,6 +2,7 @@
 
 use super::text::{self, Headers};
 use crate::gossip::Message;
+use crate::words::is_same;
 
 /// The most messages in a group.
 pub(super) const MAX_GROUP: usize = 32;
@@ -92,6 +93,10 @@ impl Stencil {
         }
         let start = out.len();
         out.extend_from_slice(&self.bytes);
+        // Client libraries count from the same number, so subscribers often share a sid.
+        if self.sid_starts.first().is_some_and(|at| is_same(&self.bytes[*at..][..sid.len()], sid)) {
+            return;
+        }
         let copy = &mut out[start..];
         for (offset, byte) in sid.iter().enumerate() {
             self.sid_starts.iter().for_each(|sid_start| copy[sid_start + offset] = *byte);

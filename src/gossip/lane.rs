@@ -107,14 +107,20 @@ impl Lane {
         }
     }
 
-    /// Takes the time. After a pause longer than retention, whatever waits in the sockets has aged
-    /// unseen, so the links end before any of it is read.
-    #[inline]
+    /// Takes the time.
+    #[inline(always)]
     fn advance(&mut self, now: Tick) {
         self.cx.now = now;
-        if now > self.tick_at
-            && now - self.tick_at > self.cx.config.retention_time.max(Duration::from_secs(10))
-        {
+        if now > self.tick_at {
+            self.check_pause(now);
+        }
+    }
+
+    /// After a pause longer than retention, whatever waits in the sockets has aged unseen, so the links
+    /// end before any of it is read.
+    #[cold]
+    fn check_pause(&mut self, now: Tick) {
+        if now - self.tick_at > self.cx.config.retention_time.max(Duration::from_secs(10)) {
             if now - self.tick_at >= self.cx.config.forget_after() / 2 {
                 self.broadcast.report_outage(super::Subjects::all());
             }

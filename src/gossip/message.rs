@@ -135,7 +135,7 @@ impl Record<'_> {
     }
 
     /// Appends the record. Leave the subject out only if it repeats that of the record before.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(&self, with_subject: bool, out: &mut Vec<u8>) {
         let flag = |bit, is_set| if is_set { bit } else { 0 };
         let flags = flag(HAS_SUBJECT, with_subject)
@@ -336,7 +336,7 @@ impl<'a> Messages<'a> {
         self.rest.split_off(..len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&mut self) -> Option<Message<'a>> {
         let [mut flags] = self.take()?;
         while flags == OMITTED {
@@ -377,7 +377,7 @@ impl<'a> Messages<'a> {
 impl<'a> Iterator for Messages<'a> {
     type Item = Message<'a>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Message<'a>> {
         let message = self.read();
         if message.is_none() {

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::subject;
+use crate::words::is_same;
 
 /// The most bytes that the patterns take, with a space between each two.
 const CAPACITY: usize = u8::MAX as usize;
@@ -97,8 +98,11 @@ fn split(patterns: &[u8]) -> impl Iterator<Item = &[u8]> {
 pub(crate) fn covers(pattern: &[u8], subject: &[u8]) -> bool {
     match pattern {
         [b'>'] => true,
-        [.., b'.', b'>'] => subject.starts_with(&pattern[..pattern.len() - 1]),
-        _ => pattern == subject,
+        [.., b'.', b'>'] => {
+            let prefix = &pattern[..pattern.len() - 1];
+            subject.get(..prefix.len()).is_some_and(|start| is_same(start, prefix))
+        }
+        _ => is_same(pattern, subject),
     }
 }
 

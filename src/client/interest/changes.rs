@@ -28,8 +28,15 @@ pub(super) struct Deferred {
 }
 
 impl Dispatcher {
-    #[inline]
+    #[inline(always)]
     pub(super) fn refresh(&mut self, now: Tick) {
+        if self.watcher.has_changes() {
+            self.take_changes(now);
+        }
+    }
+
+    #[cold]
+    fn take_changes(&mut self, now: Tick) {
         while let Some(change) = self.watcher.poll() {
             self.handle_change(now, change);
         }

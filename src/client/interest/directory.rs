@@ -13,6 +13,7 @@ use crate::client::is_pattern;
 use crate::gossip::index::{Index, Place};
 use crate::gossip::wire::{Put, Reader};
 use crate::gossip::{Filter, NodeId};
+use crate::words::is_same;
 
 /// A group as a gap notice names it.
 #[derive(PartialEq, Eq)]
@@ -205,18 +206,22 @@ impl Directory {
         &self.route
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn resolve(&mut self, nodes: &Nodes, subject: &[u8]) -> &Route {
-        if self.route.subject.is_empty() || self.route.subject != subject {
-            subject.clone_into(&mut self.route.subject);
-            self.found.clear();
-            self.index.find(subject, &mut self.found);
-            if !self.route.is_reusable || self.found != self.route.lines {
-                std::mem::swap(&mut self.found, &mut self.route.lines);
-                self.rebuild(nodes);
-            }
+        if self.route.subject.is_empty() || !is_same(&self.route.subject, subject) {
+            self.look_up(nodes, subject);
         }
         &self.route
+    }
+
+    fn look_up(&mut self, nodes: &Nodes, subject: &[u8]) {
+        subject.clone_into(&mut self.route.subject);
+        self.found.clear();
+        self.index.find(subject, &mut self.found);
+        if !self.route.is_reusable || self.found != self.route.lines {
+            std::mem::swap(&mut self.found, &mut self.route.lines);
+            self.rebuild(nodes);
+        }
     }
 
     fn rebuild(&mut self, nodes: &Nodes) {

@@ -54,6 +54,7 @@ pub struct Publisher {
     wake_at: Option<Tick>,
 }
 
+#[inline(always)]
 fn check(cx: &Context, message: &Message<'_>) -> Result<(), PublishError> {
     let is_fit = (1..=MAX_SUBJECT).contains(&message.subject.len())
         && message.reply.len() <= MAX_SUBJECT
@@ -95,7 +96,7 @@ impl Publisher {
     }
 
     /// Publishes as origin number `origin`. Number zero is this node.
-    #[inline]
+    #[inline(always)]
     pub fn publish(
         &mut self,
         store: &mut Store<'_>,
@@ -119,16 +120,12 @@ impl Publisher {
 
         let is_whole = self.writer.write(store, origin, message);
         if is_long {
-            self.long.start(origin, message);
             producer.receipt.long = self.published.long + 1;
-            self.pump(store);
+            self.start_long(store, origin, message);
             return Ok(());
         }
         if !is_whole {
-            self.short.start(origin, message);
-            while !self.short.is_done() {
-                self.writer.cut(store, &mut self.short);
-            }
+            self.cut_short(store, origin, message);
         }
         self.published.short += 1;
         producer.receipt.short = self.published.short;
@@ -136,6 +133,20 @@ impl Publisher {
             self.review(store);
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn start_long(&mut self, store: &mut Store<'_>, origin: usize, message: Record<'_>) {
+        self.long.start(origin, message);
+        self.pump(store);
+    }
+
+    #[inline(never)]
+    fn cut_short(&mut self, store: &mut Store<'_>, origin: usize, message: Record<'_>) {
+        self.short.start(origin, message);
+        while !self.short.is_done() {
+            self.writer.cut(store, &mut self.short);
+        }
     }
 
     #[cold]

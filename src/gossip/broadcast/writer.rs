@@ -119,7 +119,7 @@ impl Writer {
     }
 
     /// Adds a message to the open frame, or to a new one. Returns false if it needs pieces.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, store: &mut Store<'_>, origin: usize, message: Record<'_>) -> bool {
         let room = max_body(store.cx.config.broadcast == Mode::Flood);
         let is_open = self.is_open() && self.origin == origin;
@@ -133,8 +133,7 @@ impl Writer {
             || version != self.seen.version
             || self.records.len() + message.len(with_subject) > room
         {
-            self.close(store);
-            self.turn_to(store, origin);
+            self.start_frame(store, origin);
             if message.len(true) > room {
                 return false;
             }
@@ -163,8 +162,7 @@ impl Writer {
 
     /// Writes the next piece of a record that [`Writer::write`] has turned down.
     pub fn cut(&mut self, store: &mut Store<'_>, cutting: &mut Cutting) {
-        self.close(store);
-        self.turn_to(store, cutting.origin);
+        self.start_frame(store, cutting.origin);
         let Some(stream) = self.current(store.streams) else { return };
         let (seq, rest) = (stream.log.end(), &cutting.record[cutting.cut..]);
         let part = &rest[..rest.len().min(max_piece(stream.tag.is_flood))];
@@ -177,9 +175,11 @@ impl Writer {
             (cutting.cut + part.len(), Some(Piece { previous: seq, ..piece }));
     }
 
-    /// Makes an origin's stream the current one, and has it carry any new subjects. After a long
-    /// silence it is a new stream, since peers may forget the old.
-    fn turn_to(&mut self, store: &mut Store<'_>, origin: usize) {
+    /// Closes the open frame, makes an origin's stream the current one, and has it carry any new
+    /// subjects. After a long silence it is a new stream, since peers may forget the old.
+    #[inline(never)]
+    fn start_frame(&mut self, store: &mut Store<'_>, origin: usize) {
+        self.close(store);
         let (now, memory) = (store.cx.now, store.cx.config.forget_after());
         if self
             .stream(store.streams, origin)

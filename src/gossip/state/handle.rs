@@ -240,8 +240,13 @@ pub struct Watcher {
 }
 
 impl Watcher {
+    /// Whether [`Watcher::poll`] may have something.
+    #[inline(always)]
+    pub fn has_changes(&self) -> bool {
+        !self.taken.is_empty() || self.inbox.has_changes.load(Ordering::Acquire)
+    }
+
     /// The next change. It takes no lock while there is none.
-    #[inline]
     pub fn poll(&mut self) -> Option<Change> {
         if self.taken.is_empty() && self.inbox.has_changes.load(Ordering::Acquire) {
             self.inbox.has_changes.swap(false, Ordering::AcqRel);
