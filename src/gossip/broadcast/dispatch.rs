@@ -5,7 +5,6 @@ use std::time::Duration;
 use super::peers::PeerIndex;
 use super::signal::{Missing, Signal};
 use super::streams::Slot;
-use super::writer::Store;
 use super::{Birth, Broadcast, gateways, introduction, serve};
 use crate::gossip::context::Context;
 use crate::gossip::link::LinkId;
@@ -91,10 +90,8 @@ impl Broadcast {
             }
             Signal::Head { end, .. } if tag.is_own => {
                 if is_member && end > held {
-                    self.publisher.disown(
-                        &Store { cx, shared: &mut self.shared, streams: &mut self.streams },
-                        tag.id,
-                    );
+                    let (publisher, store) = self.publishing(cx);
+                    publisher.disown(&store, tag.id);
                 }
                 return;
             }
@@ -115,7 +112,12 @@ impl Broadcast {
                 serve::handle_graft(scope, stream, from, seq, falling_for)
             }
             Signal::Want { seqs, limit, lease } if is_served => {
-                serve::handle_want(scope, stream, from, seqs, (limit, lease))
+                let is_misled = tag.is_own && seqs.end > held;
+                serve::handle_want(scope, stream, from, seqs, (limit, lease));
+                if is_misled {
+                    let (publisher, mut store) = self.publishing(cx);
+                    return publisher.refute(&mut store, tag.id);
+                }
             }
             Signal::Graft { .. } | Signal::Want { .. } => stream.tree.tell(scope, from),
             Signal::Missing(missing) if !tag.is_own => {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::acceptance::{Acceptance, Receipt};
 use super::gate::{Gate, Share};
+use super::search::CLAIM_MARGIN;
 use super::signal::Predecessor;
 use super::stream::Stream;
 use super::streams::Streams;
@@ -212,6 +213,15 @@ impl Publisher {
         self.is_renewing |= stream.is_some_and(|it| {
             it.life.predecessor.is_none() || it.life.birth.age(store.cx.now) >= MIN_STREAM_LIFE
         });
+    }
+
+    /// A peer seeks frames of this stream that were never published. Only a newer frame shows that the
+    /// claim behind that is false, so a quiet stream gets one before subscribers are told of a gap.
+    pub fn refute(&mut self, store: &mut Store<'_>, id: u64) {
+        let is_quiet = |it: &Stream| it.tag.id == id && it.is_quiet_for(store.cx.now, CLAIM_MARGIN);
+        if self.stream(store.streams).is_some_and(is_quiet) {
+            self.writer.repeat_subjects(store);
+        }
     }
 
     /// Ends a turn's publishing, before the links send. Returns the stream that it gave up, if any.

@@ -29,7 +29,7 @@ pub const SEARCH_ROUNDS: u32 = 10;
 /// The wear at which frames that wait behind a hole are delivered without it.
 const MAX_WAITING_WEAR: u64 = 192;
 /// What is published this much later than a claim, and lies before it, shows the claim to be false.
-const CLAIM_MARGIN: Duration = Duration::from_millis(500);
+pub const CLAIM_MARGIN: Duration = Duration::from_millis(500);
 
 /// A peer's word that the stream went on beyond the log, in frames that it cannot send.
 #[derive(Clone, Copy, PartialEq, Eq)]

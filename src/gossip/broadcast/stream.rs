@@ -200,6 +200,10 @@ impl Stream {
         self.last_frame_at.is_some()
     }
 
+    pub fn is_quiet_for(&self, now: Tick, span: Duration) -> bool {
+        self.last_frame_at.is_some_and(|at| now - at >= span)
+    }
+
     /// Forgets the frames before `end` as if they had never come, once they have been delivered, and says
     /// whether it has. Pieces stay, since no filter changes them and their message may be unfinished.
     pub fn discard_before(&mut self, retention: &Retention, end: u64) -> bool {

@@ -203,6 +203,12 @@ impl Writer {
         }
     }
 
+    /// Adds a frame to this node's stream that has its subjects again, and no message.
+    pub fn repeat_subjects(&mut self, store: &mut Store<'_>) {
+        self.own.iter_mut().take(1).flatten().for_each(|own| own.version = 0);
+        self.start_frame(store, 0);
+    }
+
     /// Gives an origin a new stream.
     pub fn begin(
         &mut self,

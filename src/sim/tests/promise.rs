@@ -310,6 +310,17 @@ fn no_signal_silences_a_stream() {
 }
 
 #[test]
+fn the_origin_of_a_quiet_stream_refutes_a_false_claim_before_it_is_a_gap() {
+    let mut world = cluster(5);
+    world.offer(0, 100, 64, secs(1));
+    let (stream, head) = (world.streams(1)[0].stream, Mark { seq: 1 << 40, number: 1 << 40 });
+    let lie = Missing { seqs: 0..head.seq, absence: Absence::Sought, head, ..Missing::default() };
+    liar::tell(&mut world, 1, stream, &Signal::Missing(lie));
+    world.run_for(secs(100));
+    assert_eq!((world.audit.gaps, world.verdict()), (0, Ok(())));
+}
+
+#[test]
 fn a_frame_that_the_origin_never_published_is_reported_and_silences_nothing() {
     let mut world = cluster(4);
     world.offer(0, 100, 64, secs(1));
