@@ -154,6 +154,11 @@ pub fn listen_tcp(address: SocketAddr) -> Result<TcpListener, Error> {
     let bind = || {
         let socket = open(address, Type::STREAM)?;
         socket.set_reuse_address(true)?;
+        if canonical(address).ip().is_loopback() {
+            // Loopback has no line to pace for, and BBR would set a timer for each segment. Reno is
+            // built into every kernel, and a refusal costs only speed.
+            let _ = socket.set_tcp_congestion(b"reno");
+        }
         socket.bind(&canonical(address).into())?;
         socket.listen(BACKLOG)?;
         Ok(socket.into())

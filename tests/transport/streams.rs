@@ -23,6 +23,19 @@ on_every_backend! {
     more_streams_than_buffers_are_all_served,
 }
 
+#[test]
+fn only_a_port_on_loopback_leaves_the_congestion_control_of_the_host() {
+    let name = |bytes: Vec<u8>| {
+        String::from_utf8(bytes).unwrap().trim_end_matches(['\0', '\n']).to_owned()
+    };
+    let of_port = |address: &str| {
+        let listener = bruit::io::socket::listen_tcp(address.parse().unwrap()).unwrap();
+        name(SockRef::from(&listener).tcp_congestion().unwrap())
+    };
+    let of_host = name(std::fs::read("/proc/sys/net/ipv4/tcp_congestion_control").unwrap());
+    assert_eq!([of_port("127.0.0.1:0"), of_port("0.0.0.0:0")], ["reno", &of_host]);
+}
+
 fn read_to_end(mut client: &TcpStream) -> Vec<u8> {
     let mut bytes = Vec::new();
     client.read_to_end(&mut bytes).unwrap();
