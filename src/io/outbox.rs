@@ -6,8 +6,9 @@ use std::ops::Range;
 
 /// The most segments that every kernel with UDP segmentation takes in one send.
 const MAX_TRAIN_SEGMENTS: usize = 64;
-/// The largest UDP payload over IPv4, which bounds a whole train too.
-const MAX_TRAIN_BYTES: usize = 65_507;
+/// The kernel cuts a train up in software once it is 64 KiB long with its Ethernet, VLAN, IPv6 and
+/// UDP headers.
+const MAX_TRAIN_BYTES: usize = 65_535 - 18 - 40 - 8;
 /// How many addresses are remembered as ones that trains do not reach.
 const MAX_SINGLES: usize = 256;
 
@@ -143,6 +144,13 @@ impl Outbox {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_train_with_its_headers_stays_below_what_devices_segment() {
+        let mut outbox = Outbox::new(1 << 17, 10);
+        while outbox.push(SocketId(0), SocketAddr::from(([127, 0, 0, 1], 1)), &[0; 8188]) {}
+        assert_eq!(outbox.trains()[0].range.len(), 7 * 8188);
+    }
 
     #[test]
     fn only_an_address_that_is_sent_to_singly_gets_no_trains() {
