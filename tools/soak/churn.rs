@@ -1,4 +1,4 @@
-//! Visitors: nodes that join, publish a little, and then leave, crash or freeze.
+//! Visitors: nodes that join, publish a little, run errands, and then leave, crash or freeze.
 
 use std::ops::Range;
 use std::path::Path;
@@ -9,7 +9,7 @@ use bruit::bench::schedule::{Schedule, now};
 
 use crate::support::load::{Publisher, Subscriber};
 use crate::support::{Host, Node, Signal};
-use crate::{RESIDENTS, joining, start};
+use crate::{RESIDENTS, errands, joining, start};
 
 /// Each visitor publishes under a number of its own. These last for a day.
 pub const ORIGINS: Range<u32> = RESIDENTS.len() as u32..10_000;
@@ -23,13 +23,16 @@ pub struct Churn<'a> {
     residents: &'a [Node],
     data: &'a Path,
     pub visitors: u32,
-    /// How many messages all visitors have published.
+    /// How many messages all visitors have published, errands aside.
     pub sent: u64,
+    /// What each resident has given to clients on errands.
+    pub delivered: [u64; RESIDENTS.len()],
 }
 
 impl<'a> Churn<'a> {
     pub fn new(hosts: [Host; 3], residents: &'a [Node], data: &'a Path) -> Self {
-        Self { slots: hosts.map(|host| (host, None)), residents, data, visitors: 0, sent: 0 }
+        let (visitors, sent, delivered) = Default::default();
+        Self { slots: hosts.map(|host| (host, None)), residents, data, visitors, sent, delivered }
     }
 
     pub fn run_until(&mut self, end: Instant, subscribers: &[Subscriber]) {
@@ -64,7 +67,8 @@ impl<'a> Churn<'a> {
             assert!(status.success() || turn % 4 > 1, "a visitor left with {status}");
         }
 
-        let resident = &self.residents[turn % 5 % self.residents.len()];
+        let place = turn % 5 % self.residents.len();
+        let resident = &self.residents[place];
         let mut flags = joining(resident);
         // What a visitor published of the ledger just before it crashed could not be accounted for.
         flags.extend(["--shards=1", "--dlt-backbone=false"].map(String::from));
@@ -79,6 +83,7 @@ impl<'a> Churn<'a> {
         let publisher =
             Publisher::start(visitor.connect("client"), "load.visitor", origin, 300, schedule);
         self.sent += publisher.and_then(Publisher::finish).unwrap().sent();
+        self.delivered[place] += errands::run(self.visitors, visitor, resident);
         self.visitors += 1;
 
         // Clients come and go too.

@@ -1,4 +1,4 @@
-//! Gossip, the DHT and the ledger at once for half an hour, while packets are lost and nodes come
+//! Gossip, its clients, the DHT and the ledger at once for half an hour, while packets are lost and nodes come
 //! and go. Needs root. `SOAK_MINUTES` sets another length:
 //!
 //! ```text
@@ -15,6 +15,7 @@ pub mod strict;
 pub mod support;
 
 mod churn;
+mod errands;
 mod footprint;
 mod ledger;
 
@@ -135,7 +136,7 @@ fn memory_and_descriptors_level_off_and_the_counters_add_up() {
     assert_complete(&subscribers, sent);
     nodes.iter().zip(&dht_reports).for_each(|(node, report)| assert_dht_adds_up(node, report));
     upstream.assert_followed_by(&nodes);
-    assert_gossip_adds_up(&nodes, &before_joining, churn.sent, sent);
+    assert_gossip_adds_up(&nodes, &before_joining, &churn, sent);
     footprints.iter().for_each(Footprint::assert_level);
 }
 
@@ -192,14 +193,18 @@ fn undelivered(nodes: &[Node]) -> Vec<f64> {
 fn assert_gossip_adds_up(
     nodes: &[Node],
     before_joining: &[f64],
-    by_visitors: u64,
+    churn: &Churn<'_>,
     by_clients: u64,
 ) {
+    let by_visitors = churn.sent + errands::PUBLISHED * u64::from(churn.visitors);
     let owed = Vec::from_iter(undelivered(nodes).iter().map(|it| it + by_visitors as f64));
     assert_eq!(owed, before_joining, "deliveries differ from what the others published");
-    for node in nodes {
+    for (node, on_errands) in nodes.iter().zip(churn.delivered) {
         assert_eq!(node.metric("bruit_gossip_missed_messages_total"), 0.0);
-        assert_eq!(node.metric("bruit_client_delivered_messages_total"), by_clients as f64);
+        assert_eq!(
+            node.metric("bruit_client_delivered_messages_total"),
+            (by_clients + on_errands) as f64
+        );
         wait_until("all client connections but the subscriber's to be counted as closed", || {
             node.metric("bruit_client_accepted_total")
                 == node.metric("bruit_client_closes_total") + 1.0
