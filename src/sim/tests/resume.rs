@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::client::playback::{CursorError, Start};
-use crate::gossip::{Message, Producer};
+use crate::gossip::{Lane, Message, Producer, PublishError};
 use crate::sim::network::{LISTEN_PORT, address};
 use crate::sim::resume::{Roamer, Site};
 use crate::sim::run_resume_case;
@@ -149,18 +149,22 @@ fn move_among_origins(origins: usize) {
         for origin in (step % 1000..origins).step_by(1000) {
             world.audit.write_payload(sources[origin], 64, &mut payload);
             let message = Message::new(SUBJECT, &payload);
-            let outcome = world.with_lane(0, |lane, now| {
+            let publish = |lane: &mut Lane, now| {
                 lane.publish_as(now, origin, &mut Producer::default(), &message)
-            });
-            outcome
-                .unwrap()
-                .inspect(|()| world.audit.note_published(world.now, sources[origin]))
-                .unwrap();
+            };
+            // While thousands of streams begin at once, the lane holds its publishers back.
+            while let Err(error) = world.with_lane(0, publish).unwrap() {
+                assert!(error == PublishError::Busy && step < 1000, "{error} at {step} ms");
+                world.run_for(millis(1));
+            }
+            world.audit.note_published(world.now, sources[origin]);
         }
         world.run_for(millis(1));
         match step % 1000 {
             500 if step > 2000 => {
-                assert!(roamer.cursor.as_ref().unwrap().len() < 4096);
+                let len = roamer.cursor.as_ref().unwrap().len();
+                println!("the cursor is {len} B long");
+                assert!(len < 4096);
                 roamer.at = None;
             }
             600 if step > 2000 => roamer
