@@ -2,13 +2,25 @@
 
 use std::time::Duration;
 
+use data_encoding::BASE64URL_NOPAD;
+
+use super::jobs::JobAudit;
 use super::network::{DIAL_PORT, address};
+use super::resume::{Roamer, Site};
 use super::world::World;
-use crate::gossip::Config;
+use crate::client::playback::Start;
+use crate::client::playback::cursor::seal;
+use crate::gossip::link::frame::protocol;
+use crate::gossip::{Config, Message, Producer, Record, state};
 
 /// A node, a member and a filtering gateway peer, with one stream flowing.
 fn trio() -> World {
     let mut world = World::new(0);
+    start_trio(&mut world);
+    world
+}
+
+fn start_trio(world: &mut World) -> [Site; 3] {
     let config = Config { retention_time: Duration::from_secs(2), ..Config::default() };
     let hosts = [
         world.add(0, &config, &[]),
@@ -16,11 +28,11 @@ fn trio() -> World {
         world.add(1, &Config { import: vec!["a".to_owned()], ..config.clone() }, &[]),
     ];
     world.add_gateway(2, 0);
-    hosts.into_iter().for_each(|host| world.start(host));
+    let sites = hosts.map(|host| Site::start(world, host, None));
     world.run_for(Duration::from_millis(200));
     _ = world.publish(0, "a", 2000);
     world.run_for(Duration::from_millis(100));
-    world
+    sites
 }
 
 /// Cuts the input into parts: a byte that selects, a length byte, and that many bytes.
@@ -67,4 +79,50 @@ pub fn frames(data: &[u8]) {
     }
     world.run_for(Duration::from_millis(500));
     world.with_lane(0, |lane, now| lane.status(now));
+}
+
+/// Has a neighbour say anything about shared state, interest and jobs. It may do harm, but never panic.
+pub fn shared_state(data: &[u8]) {
+    let mut world = World::new(0);
+    (world.state, world.jobs) = (Some(state::Config::default()), Some(JobAudit::default()));
+    start_trio(&mut world);
+    world.hosts[0].workers.iter_mut().for_each(|it| it.subscribe(0, "a", Some("group"), false));
+    for (selector, part) in parts(data) {
+        let sender = 1 + usize::from(selector >> 4 & 1);
+        let state = world.hosts[sender].shared.as_ref().map(|it| it.state.clone());
+        // The lengths that the keys of interest have.
+        let (key, value) = part.split_at(part.len().min(9 + 8 * usize::from(selector >> 2 & 3)));
+        world.with_lane(sender, |lane, now| match selector & 3 {
+            0 => lane.send_raw_frame(protocol::STATE, part),
+            1 => lane.send_raw_frame(protocol::GOSSIP, part),
+            2 => state.iter().for_each(|state| _ = state.put(key, value)),
+            _ => {
+                let message = &Message::new("a", b"").with_reply("b");
+                let record = Record { routing: part, ..message.into() };
+                _ = lane.publish(now, &mut Producer::default(), record);
+            }
+        });
+        world.run_for(Duration::from_millis(1 << (selector >> 5)));
+    }
+    world.run_for(Duration::from_millis(500));
+}
+
+/// Resumes from a cursor with a right checksum, whose start is a real one's and whose rest is anything.
+pub fn cursor(data: &[u8]) {
+    let Some((&kept, rest)) = data.split_first() else { return };
+    let (mut world, mut roamer) = (World::new(0), Roamer::new("a"));
+    let [site, ..] = &start_trio(&mut world);
+    let mut play = |start: Start<'_>| {
+        roamer.open(&mut world, 0, site, start).ok()?;
+        for millis in [1, 600] {
+            _ = world.publish(1, "a", 8);
+            world.run_for(Duration::from_millis(millis));
+            // A forged cursor may well repeat messages or pass over them.
+            _ = roamer.read(&mut world, 100);
+        }
+        roamer.cursor.clone()
+    };
+    let real = play(Start::Now).expect("a playback is given a cursor");
+    let real = BASE64URL_NOPAD.decode(real.as_bytes()).expect("the node wrote it");
+    play(Start::Cursor(&seal([&real[..real.len().min(kept.into())], rest].concat())));
 }

@@ -76,6 +76,12 @@ pub(super) fn digest<const N: usize>(bytes: &[u8]) -> [u8; N] {
     *blake3::hash(bytes).as_bytes().first_chunk().expect("it has 32 bytes")
 }
 
+/// Adds the checksum, and makes text of it.
+pub(crate) fn seal(mut fields: Vec<u8>) -> String {
+    fields.put(&digest::<CHECK_LEN>(&fields));
+    BASE64URL_NOPAD.encode(&fields)
+}
+
 impl Cursor {
     pub fn write(&self) -> String {
         let mut out = vec![VERSION, self.lanes];
@@ -103,8 +109,7 @@ impl Cursor {
                 sketch.cells.as_flattened().iter().for_each(|sum| out.put(&sum.to_le_bytes()));
             }
         }
-        out.put(&digest::<CHECK_LEN>(&out));
-        BASE64URL_NOPAD.encode(&out)
+        seal(out)
     }
 
     pub fn read(text: &[u8]) -> Result<Self, CursorError> {

@@ -3,7 +3,7 @@
 //! The lanes read for it from retention, and hand it what they find in trays. It keeps a bookmark for
 //! each stream, and those make its cursor. No node remembers anything of it once it has gone.
 
-mod cursor;
+pub(crate) mod cursor;
 mod places;
 mod sketch;
 mod survey;

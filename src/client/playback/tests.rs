@@ -1,6 +1,6 @@
 use proptest::prelude::*;
 
-use super::cursor::{Entry, MAX_LEN};
+use super::cursor::{Entry, MAX_LEN, seal};
 use super::sketch::Sketch;
 use super::*;
 use crate::gossip::broadcast::route::mix;
@@ -38,12 +38,7 @@ fn a_cursor_of_version_1_reads_as_it_did_and_no_damage_goes_unnoticed() {
         assert_eq!(Cursor::read(&text.as_bytes()[..at]), Err(CursorError::Damaged));
     }
     assert_eq!(Cursor::read(&vec![b'A'; MAX_LEN + 1]), Err(CursorError::Oversized));
-    assert_eq!(Cursor::read(sealed(vec![2, 0]).as_bytes()), Err(CursorError::LaterRelease));
-}
-
-fn sealed(mut bytes: Vec<u8>) -> String {
-    bytes.extend(digest::<6>(&bytes));
-    data_encoding::BASE64URL_NOPAD.encode(&bytes)
+    assert_eq!(Cursor::read(seal(vec![2, 0]).as_bytes()), Err(CursorError::LaterRelease));
 }
 
 #[test]
@@ -72,7 +67,7 @@ proptest! {
 
     #[test]
     fn no_cursor_causes_a_panic(tail in prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..120)) {
-        if let Ok(Cursor { places: Places::Sketched(sketch), .. }) = Cursor::read(sealed([vec![1], tail].concat()).as_bytes()) {
+        if let Ok(Cursor { places: Places::Sketched(sketch), .. }) = Cursor::read(seal([vec![1], tail].concat()).as_bytes()) {
             prop_assert!(sketch.correct(&[(1, 2)]).is_none_or(|numbers| numbers.len() == 1));
         }
     }

@@ -4,5 +4,4 @@ mod case;
 mod roamer;
 
 pub use case::run_case;
-#[cfg(test)]
 pub(super) use roamer::{Roamer, Site};

@@ -217,4 +217,14 @@ proptest! {
     fn no_frame_from_a_neighbour_causes_a_panic(data in prop::collection::vec(prop_oneof![0..24u8, any::<u8>()], 0..2000)) {
         fuzz::frames(&data);
     }
+
+    #[test]
+    fn nor_does_its_word_on_shared_state(data in prop::collection::vec(prop_oneof![0..24u8, any::<u8>()], 0..2000)) {
+        fuzz::shared_state(&data);
+    }
+
+    #[test]
+    fn nor_does_a_forged_cursor(data in prop::collection::vec(prop_oneof![0..48u8, any::<u8>()], 0..60)) {
+        fuzz::cursor(&data);
+    }
 }
