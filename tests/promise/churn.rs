@@ -13,8 +13,9 @@ use crate::support::{Client, KeyFile, Node, Signal, alone, wait_until};
 
 /// Places at which one visitor follows another.
 const VISITORS: u32 = 3;
-/// What each of them, and one publisher that stays, sends in a second, and between two flushes.
-const RATE: u32 = 500;
+/// What each of them, and one publisher that stays, sends in a second, and between two flushes. With the
+/// time that visitors take to start, that comes to over 2,000 a second.
+const RATE: u32 = 750;
 const BATCH: u32 = 10;
 
 /// Counts by publisher.
