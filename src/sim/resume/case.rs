@@ -44,7 +44,10 @@ pub fn run_case(seed: u64) -> Result<(), String> {
     case.world.network.conditions = Conditions::default();
     (0..case.roamers.len()).try_for_each(|roamer| case.roam(roamer))?;
     let mut verdict = Ok(());
-    for _ in 0..60 {
+    // What a crash has taken is sought for most of retention, in case a node out of reach has it.
+    let search =
+        if case.is_rough { case.world.hosts[0].config.retention_time.as_secs() } else { 0 };
+    for _ in 0..search.max(60) {
         case.pass(1000)?;
         verdict = case.verdict();
         if verdict.is_ok() {
