@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use super::peers::PeerIndex;
 use super::retention::Offset;
 use super::scope::{Scope, Shared};
-use super::signal::Signal;
+use super::search::Refuted;
+use super::signal::{Missing, Signal};
 use super::stream::Stream;
 use super::streams::{Slot, Streams};
 use super::{gateways, introduction, serve};
@@ -94,6 +95,14 @@ fn tell_head(scope: &mut Scope<'_>, stream: &mut Stream, to: PeerIndex) {
     scope.signal(to, Signal::Head { end, route: stream.tree.route() });
     if let Some((tail, absence)) = stream.repair.lost_tail() {
         serve::tell_missing(scope, stream, to, end..tail.end.seq, absence);
+    } else if let Some(&Refuted { claim, absence, at }) = stream.refuted.as_deref()
+        && claim.end.seq > end
+        && scope.cx.now - at < scope.cx.config.retention_time
+    {
+        // The frame may only have been long on its way, and the peer may have yet to report the claim.
+        let (seqs, age) = (end..claim.end.seq, claim.birth.age(scope.cx.now));
+        let missing = Missing { seqs, absence, age, head: claim.end, summary: stream.summary() };
+        scope.signal(to, Signal::Missing(missing));
     }
 }
 

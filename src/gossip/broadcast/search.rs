@@ -44,11 +44,34 @@ impl Claim {
         birth > Birth::new(self.heard_at + CLAIM_MARGIN, Duration::ZERO)
     }
 
+    /// Whether what is `age` old is clearly newer than all that it is said to be about.
+    pub fn predates(self, now: Tick, age: Duration) -> bool {
+        self.birth.age(now) > age.saturating_add(CLAIM_MARGIN)
+    }
+
     /// What is believed once `other` has been heard too.
     pub fn with(self, other: Self) -> Self {
         let (own, theirs) = (self.end, other.end);
         let end = Mark { seq: own.seq.max(theirs.seq), number: own.number.max(theirs.number) };
         if end == own { self } else { Self { end, birth: self.birth.max(other.birth), ..other } }
+    }
+}
+
+/// A claim that was reported as a gap, and that a newer frame has since spoken against. Neighbours who
+/// have yet to get that frame still repeat it, and it would go round for ever if they were believed.
+pub struct Refuted {
+    pub claim: Claim,
+    pub absence: Absence,
+    pub at: Tick,
+}
+
+impl Refuted {
+    /// Whether `missing` adds nothing to it, at a node that has had the stream up to `end`.
+    pub fn is_echoed_by(&self, now: Tick, missing: &Missing<'_>, end: Mark) -> bool {
+        let (head, reported) = (missing.head, self.claim.end);
+        head.seq <= reported.seq
+            && head.number <= reported.number.max(end.number)
+            && !self.claim.predates(now, missing.age)
     }
 }
 

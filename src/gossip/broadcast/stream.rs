@@ -15,6 +15,7 @@ use super::reader::{Reader, View};
 use super::repair::{Loss, Repair};
 use super::retention::{Arrival, Birth, Offset, Retention};
 use super::scope::{Scope, Shared, Tag};
+use super::search::Refuted;
 use super::signal::{Absence, Hint, Missing, Predecessor, Signal, Summary};
 use super::tree::Tree;
 use crate::gossip::context::Context;
@@ -110,6 +111,7 @@ pub struct Stream {
     pub timer: Tick,
     /// When each kind of hint last passed upstream.
     hinted_at: [Tick; 3],
+    pub refuted: Option<Box<Refuted>>,
 }
 
 impl Stream {
@@ -132,6 +134,7 @@ impl Stream {
             coverage: Coverage::default(),
             timer: Tick::NEVER,
             hinted_at: [Tick::ZERO; 3],
+            refuted: None,
         }
     }
 
@@ -148,7 +151,9 @@ impl Stream {
     /// The furthest place that it knows of. Its number is right only if nothing before it is awaited.
     #[inline]
     pub fn head(&self) -> Mark {
-        self.repair.lost_tail().map_or(self.end(), |(tail, _)| tail.end)
+        // A false claim must not hide messages that this node has had from those who ask it.
+        let at_least = |end: Mark| Mark { number: end.number.max(self.next_number), ..end };
+        self.repair.lost_tail().map_or(self.end(), |(tail, _)| at_least(tail.end))
     }
 
     /// Starts again with an empty log, at another place.
@@ -387,6 +392,12 @@ impl Stream {
             self.coverage.merge(Summary { patterns, covers: 0 });
         }
         let claimed_end = self.repair.claimed_end();
+        if let Some((claim, absence)) = self.repair.lost_tail()
+            && !is_late
+            && claim.predates(scope.cx.now, arrival.birth().age(scope.cx.now))
+        {
+            self.refuted = Some(Box::new(Refuted { claim, absence, at: scope.cx.now }));
+        }
         self.repair.handle_frame(
             scope,
             (&self.log, &self.tree),
@@ -420,7 +431,20 @@ impl Stream {
         if missing.seqs.end >= missing.head.seq {
             self.tree.retract(from, missing.seqs.start.max(self.log.end()));
         }
-        self.repair.handle_missing(scope, (&self.log, &self.tree), from, missing);
+        let mut missing = missing.clone();
+        if missing.head.seq > self.log.end()
+            && self
+                .refuted
+                .as_ref()
+                .is_some_and(|it| it.is_echoed_by(scope.cx.now, &missing, self.end()))
+        {
+            let known_end = self.log.end().max(self.repair.claimed_end());
+            (missing.seqs.end, missing.head) = (missing.seqs.end.min(known_end), self.end());
+            if missing.seqs.is_empty() {
+                return;
+            }
+        }
+        self.repair.handle_missing(scope, (&self.log, &self.tree), from, &missing);
     }
 
     /// Heeds a hint if this node is the origin, and otherwise passes it on at a limited rate. None

@@ -321,6 +321,42 @@ fn the_origin_of_a_quiet_stream_refutes_a_false_claim_before_it_is_a_gap() {
 }
 
 #[test]
+fn a_false_claim_about_a_busy_stream_dies_out() {
+    for rate in [1, 3, 5, 20] {
+        let mut world = cluster(13);
+        world.offer(0, 10, 64, secs(1));
+        let (stream, head) = (world.streams(1)[0].stream, Mark { seq: 1 << 40, number: 1 << 40 });
+        let lie =
+            Missing { seqs: 0..head.seq, absence: Absence::Expired, head, ..Missing::default() };
+        liar::tell(&mut world, 1, stream, &Signal::Missing(lie));
+        // Each frame then reaches some nodes long after others.
+        world.network.conditions.loss = 0.1;
+        world.offer(0, rate, 64, secs(5));
+        let gaps = world.audit.gaps;
+        world.offer(0, rate, 64, secs(20));
+        world.run_for(secs(3));
+        assert_eq!((world.audit.gaps, world.verdict()), (gaps, Ok(())), "{rate} a second");
+    }
+}
+
+#[test]
+fn a_false_claim_of_fewer_messages_hides_none_from_a_node_that_was_cut_off() {
+    let mut world = cluster(4);
+    world.isolate(3);
+    world.offer(0, 10, 64, secs(1));
+    world.run_for(secs(1));
+    let (stream, head) = (world.streams(1)[0].stream, Mark { seq: 100, number: 0 });
+    world.crash(0);
+    world.run_for(secs(5));
+    let lie = Missing { seqs: 0..head.seq, absence: Absence::Expired, head, ..Missing::default() };
+    liar::tell(&mut world, 1, stream, &Signal::Missing(lie));
+    world.run_for(secs(70));
+    world.cut([false; 2]);
+    world.run_for(secs(100));
+    assert_eq!(world.verdict(), Ok(()));
+}
+
+#[test]
 fn a_frame_that_the_origin_never_published_is_reported_and_silences_nothing() {
     let mut world = cluster(4);
     world.offer(0, 100, 64, secs(1));
