@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::peers::PeerIndex;
-use super::signal::{Missing, Signal};
+use super::signal::{Absence, Missing, Signal};
+use super::stream::Stream;
 use super::streams::Slot;
 use super::{Birth, Broadcast, gateways, introduction, serve};
 use crate::gossip::context::Context;
@@ -58,7 +59,10 @@ impl Broadcast {
                     introduction::handle(cx, state, self.started_at, (from, id), &introduction);
                 }
                 Some((id, Some(signal))) => match self.streams.find(id) {
-                    Some(slot) => self.handle_signal(cx, from, slot, signal),
+                    Some(slot) => {
+                        refuses_stragglers |= writes_off_tail(&signal, &self.streams[slot]);
+                        self.handle_signal(cx, from, slot, signal)
+                    }
                     None => self.handle_stray_signal(cx, from, id, signal),
                 },
                 Some((_, None)) => cx.counters.link_drops.unknown_frame += 1,
@@ -160,4 +164,11 @@ impl Broadcast {
         };
         self.shared.peers.signal(cx, from, id, &answer);
     }
+}
+
+/// Whether a peer says that the last frames of a stream are gone. Ages leave out time on the line, so a
+/// copy that this word has overtaken would pass for new, and be delivered although a gap has counted it.
+fn writes_off_tail(signal: &Signal<'_>, stream: &Stream) -> bool {
+    matches!(signal, Signal::Missing(Missing { seqs, absence, head, .. })
+        if *absence != Absence::Sought && seqs.end > stream.log.end() && seqs.end >= head.seq)
 }

@@ -377,6 +377,22 @@ fn a_frame_that_the_origin_never_published_is_reported_and_silences_nothing() {
 }
 
 #[test]
+fn a_packet_that_the_word_of_its_loss_has_overtaken_is_refused() {
+    for (absence, is_refused) in [(Absence::Sought, false), (Absence::Expired, true)] {
+        let mut world = cluster(2);
+        world.offer(0, 100, 64, secs(1));
+        world.network.ports[1].down.delay = millis(100);
+        world.offer(0, 1000, 64, millis(1));
+        world.network.ports[1].down.delay = Duration::ZERO;
+        let (stream, head) = (world.streams(0)[0].stream, Mark { seq: 200, number: 200 });
+        let missing = Missing { seqs: 0..head.seq, absence, head, ..Missing::default() };
+        liar::tell(&mut world, 0, stream, &Signal::Missing(missing));
+        world.run_for(secs(1));
+        assert_eq!(world.counters(1).link_drops.replayed > 0, is_refused);
+    }
+}
+
+#[test]
 fn a_gateway_has_no_say_over_a_stream_that_did_not_come_through_it() {
     let mut world = World::observed();
     let origin = world.launch(0, 3, &Config::default());
