@@ -40,3 +40,13 @@ fn a_cursor_stands_for_the_very_next_message_at_any_node_and_the_end_is_told() {
         assert!(reader.join().unwrap());
     });
 }
+
+#[test]
+fn a_cursor_from_the_first_moment_of_a_node_brings_no_gap() {
+    for _ in 0..100 {
+        let node = Node::start(Config::ephemeral()).unwrap();
+        let cursor = node.playback("n", Start::Now).unwrap().cursor().unwrap();
+        node.publisher().unwrap().publish(Message::new("n", &7u32.to_le_bytes())).unwrap();
+        assert_eq!(take(&mut node.playback("n", Start::Cursor(&cursor)).unwrap(), 1), [7]);
+    }
+}

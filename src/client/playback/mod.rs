@@ -29,6 +29,8 @@ use crate::time::Tick;
 
 /// The keys that one playback remembers.
 const KEYS: usize = 1 << 16;
+/// How finely a cursor tells the time.
+const CURSOR_TICK: Duration = Duration::from_millis(1);
 /// How long a node that has just started waits before it guesses again.
 const SURVEY_REST: Duration = Duration::from_millis(100);
 
@@ -145,7 +147,8 @@ impl Playback {
                     return Err(CursorError::Future);
                 }
                 let age = wall.saturating_sub(cursor.issued_at);
-                issue = Some((cursor.issuer, Birth::new(now, age)));
+                // Its time is rounded down, which could put it before its own node's start.
+                issue = Some((cursor.issuer, Birth::new(now, age.saturating_sub(CURSOR_TICK))));
                 let mut progress = Progress::new(Birth::new(now, age + cursor.reach));
                 match cursor.places {
                     Places::Listed(entries) => progress.restore(now, age, entries),
