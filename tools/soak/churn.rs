@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use bruit::bench::schedule::{Schedule, now};
 
 use crate::support::load::{Publisher, Subscriber};
-use crate::support::{Host, Node, Signal};
+use crate::support::{Host, Node, Signal, wait_until};
 use crate::{RESIDENTS, errands, joining, start};
 
 /// Each visitor publishes under a number of its own. These last for a day.
@@ -67,6 +67,7 @@ impl<'a> Churn<'a> {
             assert!(status.success() || turn % 4 > 1, "a visitor left with {status}");
         }
 
+        let running = self.residents.len() + (turn + 1).min(3);
         let place = turn % 5 % self.residents.len();
         let resident = &self.residents[place];
         let mut flags = joining(resident);
@@ -83,6 +84,8 @@ impl<'a> Churn<'a> {
         let publisher =
             Publisher::start(visitor.connect("client"), "load.visitor", origin, 300, schedule);
         self.sent += publisher.and_then(Publisher::finish).unwrap().sent();
+        // A request gets no 503 if a crash is found out while it is in doubt.
+        wait_until("the visitor to list those that run", || alive(visitor) == running);
         self.delivered[place] += errands::run(self.visitors, visitor, resident);
         self.visitors += 1;
 
@@ -91,4 +94,9 @@ impl<'a> Churn<'a> {
             Subscriber::start(resident.connect("client"), &format!("idle.{origin}.*"), 1).unwrap();
         }
     }
+}
+
+fn alive(node: &Node) -> usize {
+    let members: Vec<serde_json::Value> = serde_json::from_str(&node.get("/members").1).unwrap();
+    members.iter().filter(|member| member["state"] == "alive").count()
 }
