@@ -129,6 +129,14 @@ impl Outlet<'_> {
         if !extent.is_flood {
             let preamble = Preamble::bundle(arrival.age_at(cx.now));
             packet.push(Ticket::Retained { offset, len }, preamble.bytes(), frames);
+            // Over many packets, each stream comes first as often as it has a share of the load.
+            if self.uplink.is_pressed()
+                && let Some(frame) = Frame::parse(frames)
+                && let Some(stream) = self.streams.get_mut(frame.header.alias)
+            {
+                let scope = &mut stream.scope(cx, self.shared);
+                stream.pass_hint(scope, Hint::Overload);
+            }
         } else if let Some(frame) = Frame::parse(frames)
             && let Some(stream) = self.streams.get(frame.header.alias)
         {
@@ -177,8 +185,7 @@ impl Outlet<'_> {
             _ if cursor >= end => cursor,
             Some(held) => {
                 let intake = peers.get(to).map_or(0, |peer| peer.intake);
-                let is_line_full =
-                    || self.uplink.note_lag(scope.cx, intake, held.frame.bytes.len(), held.arrival);
+                let is_line_full = || self.uplink.note_lag(scope.cx, retention, &held, intake);
                 let lag = stream
                     .children
                     .get_mut(to)
@@ -189,6 +196,9 @@ impl Outlet<'_> {
                 {
                     let hint = if self.uplink.is_outrun_by(intake) { Hint::Steady } else { hint };
                     stream.pass_hint(scope, hint);
+                }
+                if self.uplink.is_pressed() {
+                    stream.pass_hint(scope, Hint::Overload);
                 }
                 Sending {
                     scope,
