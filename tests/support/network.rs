@@ -41,12 +41,18 @@ impl Network {
 
     /// Plugs in a new host. Its interface is `eth0`.
     pub fn host(&self) -> Host {
-        self.host_at(Ipv4Addr::new(10, 77, 0, self.hosts.load(Ordering::Relaxed) + 1))
+        self.plug_in(|number| Ipv4Addr::new(10, 77, 0, number))
     }
 
     /// Plugs in a new host with this address, which must lie in 10.0.0.0/8.
     pub fn host_at(&self, ip: Ipv4Addr) -> Host {
+        self.plug_in(|_| ip)
+    }
+
+    /// The port and the address come from one count, so that threads can add hosts at once.
+    fn plug_in(&self, address: impl FnOnce(u8) -> Ipv4Addr) -> Host {
         let number = self.hosts.fetch_add(1, Ordering::Relaxed) + 1;
+        let ip = address(number);
         let namespace = Arc::new(Namespace::create().expect("another namespace can be made"));
         let path = namespace.path();
         let host = Host { ip, namespace, port: number, ..self.switch.clone() };
