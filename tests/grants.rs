@@ -3,6 +3,7 @@
 pub mod support;
 
 use std::fs;
+use std::time::{Duration, Instant};
 
 use support::{KeyFile, Node, Signal, wait_until};
 use tempfile::TempDir;
@@ -149,6 +150,38 @@ fn a_leaf_outlives_its_first_relay_and_says_when_it_has_lost_them_all() {
     assert_eq!(outside.receive().subject, "prices.local");
 }
 
+#[test]
+fn every_lane_gives_up_a_crashed_relay_or_leaf_well_within_retention() {
+    let within_retention = |what: &str, is_done: &dyn Fn() -> bool| {
+        let start = Instant::now();
+        wait_until(what, is_done);
+        assert!(start.elapsed() < Duration::from_secs(20), "{what} took {:?}", start.elapsed());
+    };
+    let mut site = Site::start();
+    let leaf = site.leaf(&[]);
+    let lanes = leaf.lanes().len();
+    let links_to_leaf = |relay: &Node| {
+        relay.links().iter().filter(|link| link.peer.cluster.starts_with("leaf-")).count()
+    };
+    wait_until("the leaf to settle on two relays", || {
+        let mut counts = Vec::from_iter(site.relays.iter().map(links_to_leaf));
+        counts.sort();
+        counts == [0, lanes, lanes]
+    });
+    let mut outside = leaf.client();
+    outside.subscribe("prices.>");
+
+    site.relays.retain(|relay| links_to_leaf(relay) == 0);
+    let relay = &site.relays[0];
+    let mut publishers = Vec::from_iter((0..2 * lanes).map(|_| relay.client()));
+    publishers.iter_mut().for_each(|it| it.publish("prices.eu.tea", "x"));
+    within_retention("the move to the third relay", &|| links_to_leaf(relay) == lanes);
+    (0..2 * lanes).for_each(|_| assert_eq!(outside.receive().subject, "prices.eu.tea"));
+
+    drop(leaf);
+    within_retention("the relay to let the leaf go", &|| links_to_leaf(relay) == 0);
+}
+
 /// Each round has a subject of its own, so each waits for the filter to be in force.
 fn subscribe_then_publish(rounds: u32) {
     let site = Site::start();
@@ -163,7 +196,7 @@ fn subscribe_then_publish(rounds: u32) {
         assert_eq!(outside.receive().subject, subject);
         outside.send(format!("UNSUB {sid}\r\n"));
         // Patterns linger, and more than a thousand at once would be imported by their first token.
-        std::thread::sleep(std::time::Duration::from_millis(2));
+        std::thread::sleep(Duration::from_millis(2));
     }
 }
 
@@ -216,7 +249,7 @@ fn a_holder_retains_no_more_than_its_quota_and_can_still_replace_and_delete() {
         outside.publish(&format!("orders.small.{round}"), [1; 1000]);
         outside.publish(&format!("orders.large.{round}"), [1; 5000]);
         outside.flush();
-        std::thread::sleep(std::time::Duration::from_millis(5));
+        std::thread::sleep(Duration::from_millis(5));
     }
     outside.publish("orders.small.0", [2; 1000]);
     outside.publish("orders.large.0", "");

@@ -69,7 +69,7 @@ impl Lane {
         Self {
             index,
             replica: state.map(|state| Box::new(Replica::new(&cx, state, &profile))),
-            membership: Membership::new(&mut cx, &profile.health),
+            membership: Membership::new(&mut cx, &profile),
             broadcast: Broadcast::new(&cx, index, &profile, !links.filter().takes_everything()),
             links,
             inbox: Vec::new(),

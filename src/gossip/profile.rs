@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::archive::Archive;
 use super::broadcast::{Budget, LaneRates};
 use super::link::Bottlenecks;
+use super::membership::Verdicts;
 use super::state::{Atlas, Censor};
 use super::wants::Wants;
 use super::{Config, Identity, State};
@@ -41,6 +42,7 @@ pub struct Profile {
     /// There is one if the node follows interest.
     pub(crate) wants: Option<Wants>,
     pub(super) atlas: Atlas,
+    pub(super) verdicts: Verdicts,
     pub(super) budget: Budget,
     pub(super) lane_rates: LaneRates,
     pub(super) bottlenecks: Bottlenecks,
@@ -65,6 +67,7 @@ impl Profile {
             versions: super::link::VERSIONS,
             censor: |_, _, _, value| value.to_vec(),
             atlas: Atlas::default(),
+            verdicts: Verdicts::default(),
             bottlenecks: Bottlenecks::default(),
         }
     }

@@ -151,6 +151,11 @@ impl Monitor {
         self.last_heard = now;
     }
 
+    /// When `peer` was last heard, or else added.
+    pub fn heard_at(&self, peer: Peer) -> Tick {
+        self.heard[peer.index()]
+    }
+
     /// Notes a heartbeat from `peer`: proof of life, and a sample for φ.
     pub fn heartbeat(&mut self, peer: Peer, now: Tick) {
         self.heard(peer, now);

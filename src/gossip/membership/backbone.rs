@@ -169,6 +169,10 @@ impl Membership {
         self.keep_relays(net);
     }
 
+    pub(super) fn joins_leaf_and_relay(&self, link: LinkId) -> bool {
+        self.backbone.has_link(link) || self.leaves.has_link(link)
+    }
+
     pub(super) fn tell_leaves(&mut self, net: &mut Net<'_>) {
         for (link, ranking) in self.leaves.poll(net.cx) {
             self.send(net, link, &Message::Relays(ranking));

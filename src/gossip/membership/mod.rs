@@ -9,6 +9,7 @@ mod census;
 mod message;
 mod passive;
 mod search;
+mod verdicts;
 mod view;
 mod walk;
 mod watch;
@@ -24,11 +25,12 @@ use self::census::Census;
 use self::message::{Contact, Message, Priority, Unreadable};
 use self::passive::{Joiners, Passive, full_life};
 use self::search::Search;
+pub(crate) use self::verdicts::Verdicts;
 use self::watch::{Pace, Watch};
 use super::context::Context;
 use super::link::frame::protocol;
 use super::link::{LinkEvent, LinkId, Links, in_scope_of};
-use super::{DownReason, Event, NodeId, Peer, Role, Subjects};
+use super::{DownReason, Event, NodeId, Peer, Profile, Role, Subjects};
 use crate::health;
 use crate::time::Tick;
 
@@ -96,6 +98,7 @@ pub(crate) struct Membership {
     census: Census,
     /// By [`Pace`].
     watches: [Watch; 2],
+    verdicts: Verdicts,
     backbone: Backbone,
     leaves: Leaves,
     /// When a gateway to each cluster was last up.
@@ -110,7 +113,7 @@ pub(crate) struct Membership {
 }
 
 impl Membership {
-    pub fn new(cx: &mut Context, health: &health::Config) -> Self {
+    pub fn new(cx: &mut Context, profile: &Profile) -> Self {
         Self {
             neighbors: Vec::new(),
             active: Vec::new(),
@@ -119,7 +122,8 @@ impl Membership {
             errands: Vec::new(),
             search: Search::default(),
             census: Census::new(cx),
-            watches: Watch::at_each_pace(cx.now, health, cx.rng.random()),
+            watches: Watch::at_each_pace(cx.now, &profile.health, cx.rng.random()),
+            verdicts: profile.verdicts.clone(),
             backbone: Backbone::default(),
             leaves: Leaves::default(),
             clusters_seen: BTreeMap::new(),

@@ -127,7 +127,7 @@ impl Membership {
         self.search.gained(&peer, gateway);
 
         let is_to_relay = self.backbone.has_link(link);
-        let is_spare = net.links.lane() > 0 && (is_to_relay || self.leaves.has_link(link));
+        let is_spare = net.links.lane() > 0 && self.joins_leaf_and_relay(link);
         let pace = if is_spare { Pace::Slow } else { Pace::Usual };
         let health = (pace, self.watches[pace as usize].add(net.cx.now, link));
         if self.neighbors.len() <= link.index() {

@@ -20,7 +20,7 @@ const OUTAGE_QUIET: Duration = Duration::from_secs(30);
 pub enum Pace {
     Usual,
     /// For a leaf's lanes but the first, so that an idle leaf costs its relay little however many it
-    /// has. Streams do not wait for the verdict: they turn to the other relay.
+    /// has. They follow the first lane's [`Verdicts`](super::Verdicts).
     Slow,
 }
 
@@ -106,9 +106,10 @@ impl Membership {
             let Watch { monitor, links, .. } = &mut self.watches[pace as usize];
             monitor.sweep(now, |peer, action| actions.push((links[peer.index()], action)));
         }
+        self.follow_verdicts(net);
         for (link, action) in actions {
             let Some(neighbor) = self.neighbor(link) else { continue };
-            let (id, role) = (neighbor.peer.id, neighbor.peer.role);
+            let (id, role, (pace, peer)) = (neighbor.peer.id, neighbor.peer.role, neighbor.health);
             match action {
                 Action::Probe { id } => self.note(net, link, &Message::Probe(id), true),
                 Action::Changed(State::Alive) => {}
@@ -116,6 +117,10 @@ impl Membership {
                     net.cx.emit(Event::Suspected(neighbor.peer.clone()))
                 }
                 Action::Changed(State::Unresponsive | State::Quarantined | State::Dead) => {
+                    if net.links.lane() == 0 && self.joins_leaf_and_relay(link) {
+                        let heard = self.watches[pace as usize].monitor.heard_at(peer);
+                        self.verdicts.give(now, id, heard);
+                    }
                     self.part(net, link, DownReason::Failed, None);
                     if role == Role::Member {
                         self.tell_members(net, &Message::Fail(id));
@@ -123,6 +128,20 @@ impl Membership {
                 }
                 Action::Canvass => self.tell_members(net, &Message::Canvass(id)),
             }
+        }
+    }
+
+    fn follow_verdicts(&mut self, net: &mut Net<'_>) {
+        let slow = &self.watches[Pace::Slow as usize];
+        if slow.links.is_empty() {
+            return;
+        }
+        let links = slow.links().filter_map(|link| {
+            let neighbor = self.neighbors[link.index()].as_ref()?;
+            Some((link, neighbor.peer.id, slow.monitor.heard_at(neighbor.health.1)))
+        });
+        for link in self.verdicts.follow(links) {
+            self.part(net, link, DownReason::Failed, None);
         }
     }
 
