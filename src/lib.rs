@@ -36,7 +36,8 @@
 //! | `xdp` | The AF_XDP backend |
 //! | `cli`, the default | All four, and the `bruit` command |
 
-// Much is there only for another feature, or for the tests. The full build finds what nothing uses.
+// Much is there only for another feature, or for the tests. The full build finds unused
+// private items; public ones show only in a build without `internals` and without this line.
 #![cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports))]
 
 #[cfg(feature = "cli")]

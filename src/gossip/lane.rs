@@ -493,11 +493,6 @@ impl Lane {
         self.membership.is_cut_off()
     }
 
-    /// Whether a drain has begun.
-    pub fn is_draining(&self) -> bool {
-        self.phase != Phase::Running
-    }
-
     /// Whether a drain has finished.
     pub fn has_left(&self) -> bool {
         self.phase == Phase::Leaving && !self.links.has_closing()

@@ -13,7 +13,7 @@ use super::{Config, Identity, State};
 use crate::health;
 
 /// A node as its lanes know it. Each lane gets a clone; clones share the retention budget, the
-/// measure of the node's line and the model of the path to each peer.
+/// measure of the node's line, the model of the path to each peer and the first lane's verdicts.
 #[derive(Clone, Debug)]
 pub struct Profile {
     /// The node's key pair.

@@ -24,9 +24,9 @@ impl Config {
         let identity = Identity::generate();
         let gossip = self.clone().named_for(identity.id()).gossip;
         let profile = Profile::new(identity, gossip, v4.local_addr());
-        let listener = setup.add_udp(v4);
+        let dial_v4 = Some(setup.add_udp(v4));
         let dial_v6 = v6.map(|socket| setup.add_udp(socket));
-        let sockets = Sockets { listener, dial_v4: Some(listener), dial_v6 };
+        let sockets = Sockets { dial_v4, dial_v6 };
         let mut driver = setup.start()?;
 
         let start = Instant::now();

@@ -106,12 +106,12 @@ impl Builder {
         dial_from: IpAddr,
     ) -> Result<(), Error> {
         for (shard, listener) in listeners.into_iter().enumerate() {
-            let listener = self.add_udp(shard, listener, None);
+            self.add_udp(shard, listener, None);
             for lane in (0..lanes).skip(shard).step_by(self.count()) {
                 let (v4, v6) = socket::dial_pair(dial_from, &self.config)?;
                 let dial_v4 = Some(self.add_udp(shard, v4, None));
                 let dial_v6 = v6.map(|socket| self.add_udp(shard, socket, None));
-                self.plans[shard].lanes.push((lane, Sockets { listener, dial_v4, dial_v6 }));
+                self.plans[shard].lanes.push((lane, Sockets { dial_v4, dial_v6 }));
             }
         }
         Ok(())

@@ -179,7 +179,7 @@ impl World {
         let shared = host.shared.as_ref().filter(|_| self.jobs.is_some());
         host.workers =
             shared.map(|it| Workers::new(index, &it.state, &profile, self.rng.random()).into());
-        let sockets = Sockets { listener: LISTENER, dial_v4: Some(DIALLER), dial_v6: None };
+        let sockets = Sockets { dial_v4: Some(DIALLER), dial_v6: None };
         let now = self.now + host.clock;
         let mut lane = Lane::new(0, profile, host.keys.clone(), sockets, self.rng.random(), now);
         lane.set_seeds(now, &host.seeds, false);

@@ -30,7 +30,7 @@ impl Release {
         let config = Config { lanes: 1, bearer: BearerPolicy::Udp, ..Config::default() };
         let mut profile = Profile::new(identity.clone(), config, socket.local_addr().unwrap());
         profile.versions = versions;
-        let sockets = Sockets { listener: SocketId(0), dial_v4: Some(SocketId(0)), dial_v6: None };
+        let sockets = Sockets { dial_v4: Some(SocketId(0)), dial_v6: None };
         let mut lane = Lane::new(0, profile, Keys::default(), sockets, rand::random(), Tick::ZERO);
         lane.set_seeds(Tick::ZERO, &[seed], false);
         Self { lane, socket, born: Instant::now(), heard: Vec::new(), refusals: Vec::new() }

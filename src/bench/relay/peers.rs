@@ -61,8 +61,7 @@ impl Peers {
                 (profile.address, profile.receive_buffer) =
                     (udp.local_addr(), udp.receive_buffer());
                 let socket = setup.add_udp(udp);
-                let sockets =
-                    Sockets { listener: socket, dial_v4: Some(socket), dial_v6: Some(socket) };
+                let sockets = Sockets { dial_v4: Some(socket), dial_v6: Some(socket) };
                 let mut lane =
                     Lane::new(index, profile.clone(), keys.clone(), sockets, rand::random(), now());
                 lane.set_bans(now(), &each_other);

@@ -17,11 +17,9 @@ const STRANGER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Handshake packets that wait for the next turn.
 const MAX_LOOSE: usize = 1024;
 
-/// The UDP sockets through which a lane sends.
+/// The UDP sockets through which a lane dials.
 #[derive(Clone, Copy, Debug)]
 pub struct Sockets {
-    /// The shard's socket on the node's port.
-    pub listener: SocketId,
     /// The lane's own socket for dialling over IPv4.
     pub dial_v4: Option<SocketId>,
     /// The lane's own socket for dialling over IPv6.

@@ -62,7 +62,7 @@ impl Rig {
             let identity = Identity::from_secret(rng.random());
             let mut profile = Profile::new(identity, config.clone(), address(host, LISTEN_PORT));
             profile.receive_buffer = 208 << 10;
-            let sockets = Sockets { listener: SOCKET, dial_v4: Some(SOCKET), dial_v6: None };
+            let sockets = Sockets { dial_v4: Some(SOCKET), dial_v6: None };
             let start = |index| {
                 let mut lane = Lane::new(
                     index,
