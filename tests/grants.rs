@@ -163,16 +163,21 @@ fn every_lane_gives_up_a_crashed_relay_or_leaf_well_within_retention() {
     let links_to_leaf = |relay: &Node| {
         relay.links().iter().filter(|link| link.peer.cluster.starts_with("leaf-")).count()
     };
-    wait_until("the leaf to settle on two relays", || {
-        let mut counts = Vec::from_iter(site.relays.iter().map(links_to_leaf));
+    // It may have two for a moment on its way to a better one, so the choice must last.
+    let third = support::wait_for("the leaf to settle on two relays", || {
+        let count = || Vec::from_iter(site.relays.iter().map(links_to_leaf));
+        let mut counts = count();
+        let third = counts.iter().position(|links| *links == 0)?;
+        std::thread::sleep(Duration::from_secs(2));
+        let has_lasted = count() == counts;
         counts.sort();
-        counts == [0, lanes, lanes]
+        (has_lasted && counts == [0, lanes, lanes]).then_some(third)
     });
     let mut outside = leaf.client();
     outside.subscribe("prices.>");
 
-    site.relays.retain(|relay| links_to_leaf(relay) == 0);
-    let relay = &site.relays[0];
+    let relay = &site.relays.swap_remove(third);
+    site.relays.clear();
     let mut publishers = Vec::from_iter((0..2 * lanes).map(|_| relay.client()));
     publishers.iter_mut().for_each(|it| it.publish("prices.eu.tea", "x"));
     within_retention("the move to the third relay", &|| links_to_leaf(relay) == lanes);
