@@ -29,7 +29,11 @@ impl Site {
         fs::copy(KeyFile::generate().path(), folder.path().join("shop.key")).unwrap();
         fs::write(folder.path().join("grants.toml"), GRANTS).unwrap();
         let grants = format!("--gateway-grants-file={}/grants.toml", folder.path().display());
-        Self { relays: support::cluster(3, &["--cluster=backbone", &grants]), folder }
+        // Without a key, a relay that redials a crashed one may join another test that has its port.
+        let key = folder.path().join("backbone.key");
+        fs::copy(KeyFile::generate().path(), &key).unwrap();
+        let key = format!("--key-file={}", key.display());
+        Self { relays: support::cluster(3, &["--cluster=backbone", &key, &grants]), folder }
     }
 
     fn leaf(&self, flags: &[&str]) -> Node {
@@ -144,6 +148,8 @@ fn a_leaf_outlives_its_first_relay_and_says_when_it_has_lost_them_all() {
     assert_eq!(outside.receive().subject, "prices.eu.tea");
 
     site.relays[0].signal(Signal::SIGTERM);
+    // Its lanes leave one by one.
+    site.relays[0].wait_exit();
     wait_until("the loss to show", || leaf.get("/readyz").1.starts_with("no gateway"));
     assert!(leaf.get("/readyz").0 == 503 && leaf.metric("bruit_lane_cut_off") >= 1.0);
     leaf.client().publish("prices.local", "x");
