@@ -6,14 +6,14 @@ use std::sync::Arc;
 use super::archive::Archive;
 use super::broadcast::{Budget, LaneRates};
 use super::link::Bottlenecks;
-use super::membership::Verdicts;
+use super::membership::{LatestRanking, Verdicts};
 use super::state::{Atlas, Censor};
 use super::wants::Wants;
 use super::{Config, Identity, State};
 use crate::health;
 
 /// A node as its lanes know it. Each lane gets a clone; clones share the retention budget, the
-/// measure of the node's line, the model of the path to each peer and the first lane's verdicts.
+/// measure of the node's line, the model of the path to each peer and what is known of relays and leaves.
 #[derive(Clone, Debug)]
 pub struct Profile {
     /// The node's key pair.
@@ -43,6 +43,7 @@ pub struct Profile {
     pub(crate) wants: Option<Wants>,
     pub(super) atlas: Atlas,
     pub(super) verdicts: Verdicts,
+    pub(super) ranking: LatestRanking,
     pub(super) budget: Budget,
     pub(super) lane_rates: LaneRates,
     pub(super) bottlenecks: Bottlenecks,
@@ -68,6 +69,7 @@ impl Profile {
             censor: |_, _, _, value| value.to_vec(),
             atlas: Atlas::default(),
             verdicts: Verdicts::default(),
+            ranking: LatestRanking::default(),
             bottlenecks: Bottlenecks::default(),
         }
     }

@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::message::{Contact, MAX_ITEMS, Message};
@@ -14,7 +15,7 @@ use super::{Membership, Net, Purpose};
 use crate::gossip::broadcast::route::mix;
 use crate::gossip::context::Context;
 use crate::gossip::link::LinkId;
-use crate::gossip::state::MemberState;
+use crate::gossip::state::{MemberState, lock};
 use crate::gossip::{DownReason, Event, NodeId};
 use crate::time::Tick;
 
@@ -26,6 +27,10 @@ const OVERLAP: Duration = Duration::from_secs(1);
 /// The least time between two rankings, when members come and go.
 const RANKING_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The ranking that any of a leaf's lanes was told last. Clones share it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct LatestRanking(Arc<Mutex<Vec<Contact>>>);
+
 /// A leaf's side.
 #[derive(Default)]
 pub struct Backbone {
@@ -35,11 +40,16 @@ pub struct Backbone {
     retry: Retry,
     /// The best first, each with the time until which it is passed over.
     ranking: Vec<(Contact, Tick)>,
+    latest: LatestRanking,
     /// Each relay, and since when it has been linked.
     links: Vec<(LinkId, NodeId, Tick)>,
 }
 
 impl Backbone {
+    pub fn new(latest: LatestRanking) -> Self {
+        Self { latest, ..Self::default() }
+    }
+
     pub fn is_configured(&self) -> bool {
         self.is_configured
     }
@@ -81,6 +91,12 @@ impl Backbone {
     }
 
     pub fn rank(&mut self, relays: Vec<Contact>) {
+        *lock(&self.latest.0) = relays;
+        self.take_latest();
+    }
+
+    fn take_latest(&mut self) {
+        let relays = lock(&self.latest.0).clone();
         let old = std::mem::take(&mut self.ranking);
         let until = |id| old.iter().find(|(it, _)| it.id == id).map_or(Tick::ZERO, |it| it.1);
         self.ranking = relays.into_iter().map(|relay| (relay, until(relay.id))).collect();
@@ -161,7 +177,7 @@ impl Membership {
         (backbone.entries, backbone.is_configured) =
             (entries.iter().copied().collect(), is_configured);
         if !is_configured {
-            backbone.ranking.clear();
+            backbone.rank(Vec::new());
             for (link, ..) in backbone.links.clone() {
                 self.part(net, link, DownReason::Left, None);
             }
@@ -181,10 +197,14 @@ impl Membership {
 
     /// Dials the relays that this leaf should have, and lets others go once it has those.
     pub(super) fn keep_relays(&mut self, net: &mut Net<'_>) {
-        let (now, backbone) = (net.cx.now, &self.backbone);
-        if !backbone.is_configured {
+        if !self.backbone.is_configured {
             return;
         }
+        if !self.backbone.is_linked() {
+            // This lane's relays may have failed before they told it what another lane knows.
+            self.backbone.take_latest();
+        }
+        let (now, backbone) = (net.cx.now, &self.backbone);
         // With no link, several of the best may have failed together.
         let count = if backbone.is_linked() { RELAYS } else { 2 * RELAYS };
         let usable = backbone.ranking.iter().filter(|(_, until)| *until <= now);
@@ -214,5 +234,27 @@ impl Membership {
                 self.dial(net, Purpose::Relay, entry, None);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lane_can_take_the_ranking_that_another_was_told_and_still_shuns_what_failed_it() {
+        let relay = |number| Contact {
+            id: NodeId([number; 16]),
+            address: SocketAddr::from(([10, 0, 0, number], 7740)),
+            life: Duration::ZERO,
+            has_room: true,
+        };
+        let latest = LatestRanking::default();
+        let [mut told, mut alone] = [latest.clone(), latest].map(Backbone::new);
+        alone.rank(vec![relay(1)]);
+        alone.shun(Tick::ZERO, relay(1).id);
+        told.rank(vec![relay(1), relay(2)]);
+        alone.take_latest();
+        assert_eq!(alone.ranking, [(relay(1), Tick::ZERO + SHUN_TIME), (relay(2), Tick::ZERO)]);
     }
 }

@@ -20,6 +20,7 @@ use std::time::Duration;
 
 use rand::RngExt;
 
+pub(crate) use self::backbone::LatestRanking;
 use self::backbone::{Backbone, Leaves};
 use self::census::Census;
 use self::message::{Contact, Message, Priority, Unreadable};
@@ -124,7 +125,7 @@ impl Membership {
             census: Census::new(cx),
             watches: Watch::at_each_pace(cx.now, &profile.health, cx.rng.random()),
             verdicts: profile.verdicts.clone(),
-            backbone: Backbone::default(),
+            backbone: Backbone::new(profile.ranking.clone()),
             leaves: Leaves::default(),
             clusters_seen: BTreeMap::new(),
             shuffle_at: cx.now + cx.config.shuffle_interval.mul_f64(cx.rng.random_range(0.1..0.5)),
